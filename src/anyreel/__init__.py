@@ -1,0 +1,1 @@
+"""Run Diffusers-format video and image diffusion models fast on any hardware."""

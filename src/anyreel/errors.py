@@ -1,0 +1,39 @@
+"""The errors that anyreel raises on purpose. Each message names the cause and the fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class AnyreelError(Exception):
+    """A mistake that the user can correct. The command line prints it and exits 2."""
+
+
+class SettingsError(AnyreelError, ValueError):
+    """A setting or an argument is unknown, malformed or out of range."""
+
+
+class CheckpointError(AnyreelError):
+    """A checkpoint is missing, gated, incomplete, damaged or unsafe to load."""
+
+
+class UnsupportedError(AnyreelError):
+    """What was asked for is valid, but this hardware, model or installation cannot do it."""
+
+
+class OutputError(AnyreelError):
+    """A result cannot be written where or how it was asked for."""
+
+
+class GenerationError(RuntimeError):
+    """A run that was accepted went wrong. The command line prints it and exits 1."""
+
+
+class CancelledError(GenerationError):
+    """The caller's `cancel` event stopped the run."""
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """The sentence that follows an unknown name: the nearest choice, or all of them."""
+    known = sorted(choices)
+    nearest = get_close_matches(name.lower(), known, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
