@@ -5,6 +5,11 @@ import os
 PREFIX = "ANYREEL_"
 
 
+def raw(name: str) -> str | None:
+    """The variable's exact value, for those where an empty string differs from unset."""
+    return os.environ.get(name)
+
+
 def read(name: str) -> str | None:
     """The variable's value, or None where it is unset or blank."""
     return os.environ.get(name, "").strip() or None
