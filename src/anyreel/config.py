@@ -1,0 +1,134 @@
+"""Gathers settings from arguments, config files and the environment, and remembers where each came from."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from ruamel.yaml import YAML, YAMLError
+
+from anyreel import env, settings
+from anyreel.errors import SettingsError
+from anyreel.text_files import read_text
+
+CONFIG_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Given:
+    """Settings as someone gave them, with the source of each. `a | b` lets `b` win."""
+
+    values: Mapping[str, Any] = field(default_factory=dict)
+    sources: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], source: str) -> Self:
+        """Check the names in `values`. None means "not given", and `group.key` sets one nested value."""
+        named: dict[str, Any] = {}
+        for spelling, value in values.items():
+            head, dot, key = str(spelling).partition(".")
+            name = head.strip().replace("-", "_")
+            if name not in settings.FIELDS:
+                raise SettingsError(f"Unknown setting {head!r} ({source}). {settings.suggest_setting(name)}")
+            if dot and name not in settings.NESTED:
+                raise SettingsError(f"Unknown setting {spelling!r} ({source}): {name} takes a single value.")
+            if value is None:
+                continue
+            if name in settings.NESTED:
+                named[name] = named.get(name, {}) | _nested(name, {key: value} if dot else value, source)
+            elif name in named:
+                raise SettingsError(f"{name} is set twice ({source}). Remove one.")
+            else:
+                named[name] = value
+        return cls(named, dict.fromkeys(named, source))
+
+    def __or__(self, stronger: "Given") -> "Given":
+        values, sources = {**self.values, **stronger.values}, {**self.sources, **stronger.sources}
+        for name in settings.NESTED & self.values.keys() & stronger.values.keys():
+            values[name] = self.values[name] | stronger.values[name]
+            if self.values[name].keys() - stronger.values[name].keys():
+                sources[name] = f"{stronger.sources[name]} over {self.sources[name]}"
+        return Given(values, sources)
+
+    def parse(self, kind: type[settings.Declared]) -> settings.Declared:
+        return settings.parse(kind, self.values, self.sources)
+
+
+def gather(config: str | PathLike[str] | None, strongest: Given) -> Given:
+    """`strongest` over the config file over the environment."""
+    return from_environment() | (from_file(config) if config is not None else Given()) | strongest
+
+
+def from_environment() -> Given:
+    given = Given()
+    for name in settings.FIELDS:
+        variable = env.PREFIX + name.upper()
+        if (value := env.read(variable)) is not None:
+            given |= Given.of({name: value}, f"environment variable {variable}")
+    return given
+
+
+def from_file(path: str | PathLike[str]) -> Given:
+    source = f"config file {path}"
+    text = read_text(path, "config file")
+    try:
+        values = _load_json(text) if Path(path).suffix.lower() == ".json" else _load_yaml(text)
+    except (YAMLError, ValueError) as error:
+        raise SettingsError(f"Cannot parse the {source}: {_describe(error)}. Correct it there.") from None
+    if not isinstance(values, dict):
+        raise SettingsError(f"The {source} should hold settings by name, such as `width: 832`.")
+    version = values.pop("version", CONFIG_VERSION)
+    if str(version) != str(CONFIG_VERSION):
+        raise SettingsError(
+            f"The {source} has format version {version}; this anyreel reads version {CONFIG_VERSION}. Upgrade anyreel."
+        )
+    return Given.of(values, source)
+
+
+def parse_value(text: str) -> Any:
+    """A nested option as typed in a flag or a variable: a number, boolean, list or mapping, or else the text."""
+    try:
+        value = YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError):
+        return text
+    bracketed = isinstance(value, list | dict) and text.lstrip().startswith(("[", "{"))
+    return value if bracketed or isinstance(value, int | float) or text == "null" else text
+
+
+def _nested(name: str, value: Any, source: str) -> dict[str, Any]:
+    options = parse_value(value) if isinstance(value, str) else value
+    if not isinstance(options, Mapping):
+        raise SettingsError(f'Invalid {name} {value!r} ({source}): it should be a mapping, such as {{"name": 1}}.')
+    return {str(key).replace("-", "_"): option for key, option in options.items()}
+
+
+def _load_json(text: str) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        names = [name for name, _ in pairs]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"{repeated[0]!r} appears twice")
+        return dict(pairs)
+
+    return json.loads(text, object_pairs_hook=without_repeats)
+
+
+def _load_yaml(text: str) -> Any:
+    typed = YAML(typ="safe", pure=True).load(text)
+    if not isinstance(typed, dict):
+        return {} if typed is None else typed
+    # Text stays as it was written: `revision: 0123456` and `prompt: 1e3` are not numbers.
+    written = YAML(typ="base", pure=True).load(text)
+    for name in ("model", "revision", "cache_dir", "cache-dir", "prompt", "negative_prompt", "negative-prompt"):
+        if typed.get(name) is not None and isinstance(written.get(name), str):
+            typed[name] = written[name]
+    return typed
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"line {error.lineno}: {error.msg}"
+    if mark := getattr(error, "problem_mark", None):
+        return f"line {mark.line + 1}: {getattr(error, 'problem', error)}"
+    return str(error)

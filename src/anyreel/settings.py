@@ -1,0 +1,112 @@
+"""Every setting, declared once. Flags, config keys, environment variables and the docs derive from these classes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
+
+from anyreel.errors import SettingsError, suggest
+
+MAX_SEED = 2**63 - 1
+
+_DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+
+
+def _dtype_name(value: object) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    return _DTYPE_SPELLINGS.get(name, name)
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number, not true or false")
+    return value
+
+
+def _path_text(value: object) -> object:
+    return str(value) if isinstance(value, Path) else value
+
+
+DType = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+PathText = Annotated[str, BeforeValidator(_path_text)]
+
+
+class _Declarations(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class EngineSettings(_Declarations):
+    """What is loaded and how it runs: fixed for the life of a Generator."""
+
+    model: PathText | None = Field(
+        None, min_length=1, description="A checkpoint: a folder, a hub id, org/repo/subfolder, or demo."
+    )
+    revision: str | None = Field(None, description="The hub branch, tag or commit to use.")
+    cache_dir: PathText | None = Field(None, description="Where downloads are kept, in place of the hub's own cache.")
+    device: Annotated[str, BeforeValidator(str)] = Field("auto", description="Where to run: cpu, cuda, cuda:1, 0, ...")
+    dtype: DType = Field("auto", description="The denoiser's number format; auto takes the device's fastest.")
+    vae_dtype: DType = Field("auto", description="The decoder's number format.")
+    attention: str = Field("dense", description="The self-attention method: dense (exact), vsa, sta, ...")
+    attention_options: dict[str, Any] = Field({}, description="Options of the attention method.")
+    attention_precision: str = Field("native", description="The precision inside attention; native is exact.")
+    attention_kernel: str = Field("auto", description="The attention kernel; auto takes the fastest exact one.")
+
+
+class Request(_Declarations):
+    """What to generate. A setting left out takes the model's default."""
+
+    prompt: str | None = Field(None, description="What to show.")
+    negative_prompt: str | None = Field(None, description="What to steer away from; needs guidance.")
+    width: Integer | None = Field(None, ge=1, le=16384, description="Width in pixels.")
+    height: Integer | None = Field(None, ge=1, le=16384, description="Height in pixels.")
+    num_frames: Integer | None = Field(None, ge=1, le=100_000, description="Frames in the video.")
+    fps: Number | None = Field(None, gt=0, le=240, description="Frames per second of the saved video.")
+    num_inference_steps: Integer | None = Field(None, ge=1, le=10_000, description="Denoising steps.")
+    guidance_scale: Number | None = Field(None, ge=0, le=100, description="How strongly to follow the prompt.")
+    flow_shift: Number | None = Field(None, gt=0, le=100, description="Shifts the steps towards high noise.")
+    seed: Integer | None = Field(None, ge=0, le=MAX_SEED, description="Seed of the noise; random if left out.")
+    num_outputs: Integer = Field(1, ge=1, le=1024, description="How many to make; output i uses seed + i.")
+    pipeline_options: dict[str, Any] = Field({}, description="Further arguments of the model's Diffusers pipeline.")
+
+
+FIELDS: dict[str, FieldInfo] = EngineSettings.model_fields | Request.model_fields
+NESTED = frozenset(name for name, field in FIELDS.items() if isinstance(field.default, dict))
+
+# Names from other tools that spelling alone would not lead to ours.
+_OTHER_NAMES = {
+    "steps": "num_inference_steps",
+    "num_steps": "num_inference_steps",
+    "frames": "num_frames",
+    "cfg": "guidance_scale",
+    "cfg_scale": "guidance_scale",
+    "shift": "flow_shift",
+    "batch_size": "num_outputs",
+    "num_images_per_prompt": "num_outputs",
+    "num_videos_per_prompt": "num_outputs",
+    "generator": "seed",
+    "attention_backend": "attention",
+}
+
+Declared = TypeVar("Declared", bound=_Declarations)
+
+
+def suggest_setting(name: str, *also: str) -> str:
+    """The sentence that follows an unknown setting's name; `also` holds further valid names."""
+    return suggest(_OTHER_NAMES.get(name, name), [*FIELDS, *also])
+
+
+def parse(kind: type[Declared], values: Mapping[str, Any], sources: Mapping[str, str]) -> Declared:
+    """Check those of `values` that `kind` declares; an error names the value and where it came from."""
+    try:
+        return kind(**{name: value for name, value in values.items() if name in kind.model_fields})
+    except ValidationError as invalid:
+        problems = []
+        for problem in invalid.errors():
+            name = str(problem["loc"][0])
+            reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+            problems.append(f"Invalid {name} {values[name]!r} ({sources[name]}): {reason}.")
+        raise SettingsError("\n".join(problems)) from None
