@@ -1,0 +1,75 @@
+"""What `anyreel doctor` says about the attention kernels."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from anyreel.errors import SettingsError
+from anyreel.kernels.dispatch import run_kernel
+from anyreel.kernels.registry import KERNELS, AttentionProblem, check_kernel
+from anyreel.kernels.selection import load_kernel, unavailability
+from anyreel.kernels.tables import BlockTable
+
+
+@dataclass(frozen=True)
+class KernelStatus:
+    name: str
+    usable: bool
+    variant: str = ""
+    reason: str | None = None
+    fix: str | None = None
+
+
+def kernel_statuses(device: str | torch.device) -> list[KernelStatus]:
+    """Every kernel made for this kind of device, in the order in which `auto` tries them. Nothing is run."""
+    statuses = []
+    for name in KERNELS:
+        kernel = load_kernel(name)
+        if not kernel.needs.runs_on(str(device)):
+            continue
+        if missing := unavailability(name, str(device)):
+            statuses.append(KernelStatus(name, False, reason=missing.reason, fix=missing.fix))
+        else:
+            statuses.append(KernelStatus(name, True, kernel.variant(_tiny_problem(name, str(device)))))
+    return statuses
+
+
+def self_test(name: str, device: str | torch.device) -> float:
+    """A kernel's relative error on a tiny problem, against float64 on the CPU; infinite if its output is not finite.
+
+    The problem has the first dtype and precision that the kernel declares, and a table and a mask if it takes them.
+    """
+    name = check_kernel(name)
+    if name == "auto":
+        raise SettingsError(f"Name the kernel to test: {', '.join(KERNELS)}.")
+    problem = _tiny_problem(name, str(device))
+    tokens = problem.keys
+    shape = (3, problem.batch, tokens, problem.heads, problem.head_dim)
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(shape, generator=generator, device="cpu").to(getattr(torch, problem.dtype))
+
+    hidden = torch.zeros(tokens, tokens, dtype=torch.bool, device="cpu")
+    table = key_bias = None
+    if problem.table:  # the first 70 queries see only the keys after the first 70
+        hidden[:70, :70] = True
+        blocks = torch.tensor([[[[0, 70], [70, tokens - 70]]]], dtype=torch.int32, device=device)
+        table = BlockTable.from_mask(torch.tensor([[[[False, True], [True, True]]]], device=device), blocks, blocks)
+    if problem.key_bias:
+        hidden[:, -9:] = True
+        key_bias = torch.zeros(1, 1, tokens, dtype=torch.float32, device=device)
+        key_bias[..., -9:] = -math.inf
+
+    q, k, v = inputs.to(device)
+    out, _ = run_kernel(q, k, v, key_bias=key_bias, table=table, precision=problem.precision, kernel=name)
+    q, k, v = inputs.double().transpose(2, 3)
+    expected = ((q @ k.mT * problem.head_dim**-0.5).masked_fill(hidden, -math.inf).softmax(-1) @ v).transpose(1, 2)
+    error = float((out.cpu().double() - expected).norm() / expected.norm())
+    return error if math.isfinite(error) else math.inf
+
+
+def _tiny_problem(name: str, device: str) -> AttentionProblem:
+    needs = load_kernel(name).needs
+    head_dim = 64 if needs.head_dims is None or 64 in needs.head_dims else max(needs.head_dims)
+    table, key_bias = "table" in needs.features, "key_bias" in needs.features
+    return AttentionProblem(device, needs.dtypes[0], 1, 2, 150, 150, head_dim, needs.precisions[0], table, key_bias)

@@ -1,0 +1,170 @@
+"""Block-sparse attention in plain PyTorch, for any device, with gradients.
+
+Query blocks are cut into tiles. Tiles of similar size are batched, each beside a gathered copy of the keys that it
+sees, so that a few large operations do the work and memory stays linear in tokens.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from anyreel.kernels.protocol import Kernel, Needs
+from anyreel.kernels.registry import FEATURES
+from anyreel.kernels.sdpa import fused_attention
+from anyreel.kernels.tables import BlockTable
+
+# (q [tiles, rows, head_dim], k and v [tiles, keys, head_dim], bias [tiles, keys]) -> (output, log-sum-exp or None)
+TileAttention = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor | None]]
+
+_TILE_ROWS = 256  # enough queries to pay for gathering their keys
+# Scores and gathered values in one batch. A CPU wants them near its cache, an accelerator wants few launches.
+_CPU_ELEMENTS = 1 << 22
+_ACCELERATOR_ELEMENTS = 1 << 26
+
+
+class PortableKernel(Kernel):
+    needs = Needs(dtypes=("float32", "bfloat16", "float16", "float64"), features=tuple(FEATURES))
+
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        key_bias: Tensor | None,
+        table: BlockTable | None,
+        precision: str,
+        return_lse: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        # Fused attention has no gradient for its bias, and a log-sum-exp only on a CPU.
+        explicit = return_lse or (key_bias is not None and key_bias.requires_grad)
+        attend_tiles = partial(_explicit_tiles if explicit else _fused_tiles, scale=scale)
+        return tiled_attention(q, k, v, key_bias, table, attend_tiles, return_lse)
+
+
+def _fused_tiles(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, None]:
+    if q.is_cpu:  # many CPUs emulate 16-bit products, hundreds of times slower
+        q, k, v = widened(q), widened(k), widened(v)
+    return fused_attention(q[:, None], k[:, None], v[:, None], scale, bias[:, None, None])[0][:, 0], None
+
+
+def _explicit_tiles(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    scores = (widened(q) @ widened(k).mT).mul_(scale).add_(bias[:, None])
+    peak = scores.detach().amax(-1, keepdim=True)
+    blind = peak == -math.inf
+    weights = scores.sub_(peak.masked_fill(blind, 0)).exp_()
+    total = weights.sum(-1, keepdim=True).masked_fill(blind, 1)
+    return weights @ widened(v) / total, (peak + total.log())[..., 0]
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float32 at least."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Keeps a caller's autocast from narrowing products that are meant to be float32."""
+    narrowing = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if narrowing else nullcontext()
+
+
+def tiled_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_bias: Tensor | None,
+    table: BlockTable | None,
+    attend_tiles: TileAttention,
+    return_lse: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Walk a table as `Kernel.run` defines it, leaving the arithmetic of each batch of tiles to `attend_tiles`."""
+    (batch, queries, heads, head_dim), keys = q.shape, k.shape[1]
+    table = table or _whole_table(queries, keys, q.device)
+    rows = table.output_rows(queries)
+    out = q.new_zeros(batch, rows, heads, head_dim)
+    lse = torch.full((batch, rows, heads), -math.inf, dtype=torch.float32, device=q.device) if return_lse else None
+    bias = torch.zeros(1, 1, keys, dtype=torch.float32, device=q.device) if key_bias is None else key_bias
+
+    def compute(tiles: Tensor, height: int, width: int) -> tuple[Tensor, Tensor | None]:
+        item, head, block, start, length, _ = tiles[:, :, None].unbind(1)
+        positions = start + torch.arange(height, device=q.device).minimum(length - 1)
+        query_rows = positions if table.query_rows is None else _pick(table.query_rows, item, head, positions)
+        key_rows, padding = _visible_rows(table, item, head, block, width)
+        tile_bias = _pick(bias, item, head, key_rows).masked_fill(padding, -math.inf)
+        with without_autocast(q.device):
+            return attend_tiles(q[item, query_rows, head], k[item, key_rows, head], v[item, key_rows, head], tile_bias)
+
+    step: Callable[[Tensor, int, int], tuple[Tensor, Tensor | None]] = compute
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, bias)):
+        step = partial(checkpoint, compute, use_reentrant=False)  # or autograd would keep every score
+        out = out + sum(x[:0].sum() for x in (q, k, v, bias))  # in the graph even if no row has a key
+
+    budget = _CPU_ELEMENTS if q.is_cpu else _ACCELERATOR_ELEMENTS
+    for tiles, height, width in _batches(_tiles(table, batch, heads), head_dim, budget):
+        tile, row = (torch.arange(height) < tiles[:, 4:5]).nonzero().to(q.device).unbind(1)
+        tiles = tiles.to(q.device)
+        tile_out, tile_lse = step(tiles, height, width)
+        target = (tiles[tile, 0], tiles[tile, 3] + row, tiles[tile, 1])
+        out[target] = tile_out[tile, row].to(out.dtype)
+        if lse is not None and tile_lse is not None:
+            lse[target] = tile_lse[tile, row].float()
+    return out, lse
+
+
+def _whole_table(queries: int, keys: int, device: torch.device) -> BlockTable:
+    parts: tuple[Any, ...] = ([[0, queries]], [[0, keys]], [[0]], [1])
+    return BlockTable(*(torch.tensor([[part]], dtype=torch.int32, device=device) for part in parts))
+
+
+def _pick(tensor: Tensor, item: Tensor, head: Tensor, index: Tensor) -> Tensor:
+    """tensor[item, head, index], where the first two dimensions may be broadcast."""
+    return tensor[item % tensor.shape[0], head % tensor.shape[1], index]
+
+
+def _tiles(table: BlockTable, batch: int, heads: int) -> Tensor:
+    """On the CPU, a row (item, head, block, start, length, visible keys) for each tile with work, the most first."""
+    start, length = table.query_blocks.cpu().long().expand(batch, heads, -1, 2).unbind(-1)
+    visible = table.visible_keys().cpu().expand(batch, heads, -1)
+    pieces = (length + _TILE_ROWS - 1) // _TILE_ROWS * (visible > 0)
+    *where, piece = (torch.arange(int(pieces.max())) < pieces[..., None]).nonzero().unbind(1)
+    start, length, visible, pieces = (x[tuple(where)] for x in (start, length, visible, pieces))
+    first, last = length * piece // pieces, length * (piece + 1) // pieces
+    tiles = torch.stack([*where, start + first, last - first, visible], 1)
+    # By rough height, then by width, so that little of a batch is padding.
+    return tiles[(((last - first + 31) // 32 << 40) + visible).argsort(descending=True, stable=True)]
+
+
+def _batches(tiles: Tensor, head_dim: int, budget: int) -> Iterator[tuple[Tensor, int, int]]:
+    """Runs of tiles that fit the budget, each with its greatest number of queries and of keys."""
+    first = height = width = 0
+    for index, (rows, keys) in enumerate(tiles[:, 4:].tolist()):
+        if index > first and (index + 1 - first) * (max(height, rows) + 2 * head_dim) * max(width, keys) > budget:
+            yield tiles[first:index], height, width
+            first, height, width = index, 0, 0
+        height, width = max(height, rows), max(width, keys)
+    if height:
+        yield tiles[first:], height, width
+
+
+def _visible_rows(table: BlockTable, item: Tensor, head: Tensor, block: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """The rows of k that each tile sees, [tiles, width], and where that list is only padding."""
+    selected = _pick(table.selected, item, head, block)[:, 0]
+    used = torch.arange(selected.shape[1], device=selected.device) < _pick(table.counts, item, head, block)
+    start, length = _pick(table.key_blocks, item, head, selected * used).long().unbind(-1)
+    length = length * used
+    end = length.cumsum(1)
+    slot = torch.arange(width, device=end.device)
+    padding = slot >= end[:, -1:]
+    slot = slot.minimum(end[:, -1:] - 1)  # padding repeats a visible key, so that it cannot bring in a NaN
+    positions = slot + (start + length - end).gather(1, torch.searchsorted(end, slot, right=True))
+    return positions if table.key_rows is None else _pick(table.key_rows, item, head, positions), padding
+
+
+KERNEL = PortableKernel()

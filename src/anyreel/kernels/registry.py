@@ -1,0 +1,77 @@
+"""The kernels' names, and the plain data that choosing one takes and gives. Importing this does not import torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anyreel.errors import SettingsError, suggest
+
+# Name -> "module:attribute" of a `Kernel` instance, in the order in which `auto` tries them.
+KERNELS: dict[str, str] = {
+    "cpp": "anyreel.kernels.cpp:KERNEL",
+    "sdpa": "anyreel.kernels.sdpa:KERNEL",
+    "portable": "anyreel.kernels.portable:KERNEL",
+}
+
+PRECISIONS = ("native", "int8", "fp8", "fp4")
+
+# The flags of an `AttentionProblem`, which are also what `Needs.features` lists, with their wording in messages.
+FEATURES = {
+    "table": "block tables (sparse methods)",
+    "key_bias": "a key mask or bias",
+    "lse": "the log-sum-exp",
+    "gradients": "gradients",
+    "bias_gradients": "gradients of the key bias",
+}
+
+
+class AttentionProblem(NamedTuple):
+    """All that the choice of a kernel depends on. It holds no tensor, so a plan can be made before weights load."""
+
+    device: str  # "cpu", "cuda:1"
+    dtype: str  # "float32", "bfloat16", "float16"
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    head_dim: int
+    precision: str = "native"
+    table: bool = False
+    key_bias: bool = False
+    lse: bool = False
+    gradients: bool = False
+    bias_gradients: bool = False
+
+    @property
+    def device_type(self) -> str:
+        return self.device.partition(":")[0]
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """The kernel that will run. It is cached and shared: do not change `passed_over`."""
+
+    name: str
+    variant: str  # such as the instruction set; empty where a kernel has only one form
+    passed_over: Mapping[str, str]  # the kernels for this device that `auto` tried first, each with its reason
+
+
+def kernel_names() -> tuple[str, ...]:
+    return ("auto", *KERNELS)
+
+
+def check_kernel(name: str) -> str:
+    """The kernel's name in lower case, or a SettingsError."""
+    return _check("attention kernel", name, kernel_names())
+
+
+def check_precision(name: str) -> str:
+    """The precision's name in lower case, or a SettingsError."""
+    return _check("attention precision", name, PRECISIONS)
+
+
+def _check(kind: str, name: str, known: tuple[str, ...]) -> str:
+    lowered = str(name).lower()
+    if lowered not in known:
+        raise SettingsError(f"Unknown {kind} {name!r}. {suggest(lowered, known)}")
+    return lowered

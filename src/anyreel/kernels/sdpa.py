@@ -1,0 +1,89 @@
+"""Dense attention through PyTorch's fused kernels, never through its tokens × tokens fallback."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+from torch.nn.functional import scaled_dot_product_attention
+
+from anyreel.kernels.protocol import Kernel, Needs
+from anyreel.kernels.registry import AttentionProblem
+from anyreel.kernels.tables import BlockTable
+
+_UNFUSED_SCORES = 1 << 26  # scores held at a time where the device has no fused kernel for the problem
+
+
+class SdpaKernel(Kernel):
+    needs = Needs(dtypes=("float32", "bfloat16", "float16", "float64"), features=("key_bias", "lse", "gradients"))
+
+    def refusal(self, problem: AttentionProblem) -> str | None:
+        if problem.lse and (problem.device_type != "cpu" or problem.gradients):
+            return "it gives the log-sum-exp only on a CPU, and without gradients"
+        return super().refusal(problem)
+
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        key_bias: Tensor | None,
+        table: BlockTable | None,
+        precision: str,
+        return_lse: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        bias = None if key_bias is None else key_bias[:, :, None]
+        out, lse = fused_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, bias)
+        return out.transpose(1, 2), lse.transpose(1, 2).float() if return_lse and lse is not None else None
+
+
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """[batch, heads, tokens, head_dim] with a float32 bias [.., 1, keys]. The log-sum-exp comes on a CPU only."""
+    q, k, v = _adjacent_channels(q), _adjacent_channels(k), _adjacent_channels(v)
+    if scale <= 0:  # fused kernels scale after masking or after taking the maximum
+        q, scale = q * (-1 if scale else 0), -scale or 1.0
+    blind = None
+    if bias is not None:
+        # Backends disagree about rows without keys (zeros or NaN), so those are computed unmasked and then cleared.
+        peak = bias.amax(-1, keepdim=True)
+        blind = peak == -math.inf
+        bias = bias.masked_fill(blind, 0)
+        if not q.is_cpu:  # the bias must take q's dtype there; shifted to peak at 0, it neither overflows nor blurs
+            bias = (bias - peak.masked_fill(blind, 0)).to(q.dtype)
+
+    lse = None
+    if q.is_cpu:
+        # Named directly: it has no fallback, returns the log-sum-exp, and passes any interception of SDPA.
+        bias = None if bias is None else bias.to(torch.promote_types(q.dtype, torch.float32)).contiguous()
+        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+    else:
+        out = bounded_sdpa(q, k, v, scale, bias)
+    if blind is None:
+        return out, lse
+    return out.masked_fill(blind, 0), None if lse is None else lse.masked_fill(blind[..., 0], -math.inf)
+
+
+def bounded_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> Tensor:
+    """SDPA in one call where PyTorch will fuse it; otherwise a slice of the queries at a time."""
+    batch, heads, queries, _ = q.shape
+    rows = max(1, _UNFUSED_SCORES // (batch * heads * k.shape[2]))
+    if rows >= queries or _is_fused(q, k, v, bias):
+        return scaled_dot_product_attention(q, k, v, bias, scale=scale)
+    return torch.cat([scaled_dot_product_attention(part, k, v, bias, scale=scale) for part in q.split(rows, 2)], 2)
+
+
+def _is_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> bool:
+    try:
+        return torch._fused_sdp_choice(q, k, v, bias) != SDPBackend.MATH.value
+    except NotImplementedError:  # a device that does not say
+        return False
+
+
+def _adjacent_channels(x: Tensor) -> Tensor:
+    """Fused kernels want channels side by side, and BLAS wants rows that do not overlap."""
+    return x if x.stride(3) == 1 and x.stride(2) >= x.shape[3] else x.clone(memory_format=torch.contiguous_format)
+
+
+KERNEL = SdpaKernel()
