@@ -1,0 +1,222 @@
+"""What all platforms share. The defaults fit any vendor module that is modelled on `torch.cuda`."""
+
+import importlib
+import importlib.util
+import logging
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from anyreel import env
+from anyreel.platforms import host
+from anyreel.platforms.device import Device
+from anyreel.platforms.facts import Collectives, Defaults, Detection, DtypeChoice, Memory, Properties, Support
+from anyreel.platforms.visibility import leading_ordinals
+
+logger = logging.getLogger(__name__)
+
+
+class Platform:
+    """A kind of hardware. A subclass states its facts as class attributes and overrides only what differs."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]  # For messages.
+    device_type: ClassVar[str]  # As in `torch.device`.
+    package: ClassVar[str | None] = None  # The import that adds the device to torch, where torch has not built it in.
+    install_hint: ClassVar[str] = "Install the vendor's build of torch."
+    visibility_variables: ClassVar[tuple[str, ...]] = ()  # The first that is set applies.
+    toolkit_variables: ClassVar[tuple[str, ...]] = ()
+    toolkit_default: ClassVar[str | None] = None
+    default_collectives: ClassVar[Collectives] = Collectives(backend="gloo", library="Gloo", through_host=True)
+    ray_resource: ClassVar[str | None] = None
+    compile_backend: ClassVar[str] = "inductor"
+    has_inference_mode: ClassVar[bool] = True
+    prefers_channels_last: ClassVar[bool] = False
+    vetoed_families: ClassVar[Mapping[str, str]] = {}  # The reason for each model family that cannot run here.
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[str | None, ...], tuple[Detection, tuple[Device, ...]]] = {}
+
+    def __repr__(self) -> str:
+        return f"<Platform {self.name}>"
+
+    @property
+    def module(self) -> Any:
+        """The vendor's module, such as `torch.cuda`."""
+        return torch.get_device_module(self.device_type)
+
+    # Detection. None of it opens a device context.
+
+    def detect(self) -> Detection:
+        """How many devices are visible, or why there are none. Never raises."""
+        return self._find()[0]
+
+    def devices(self) -> tuple[Device, ...]:
+        return self._find()[1]
+
+    def _find(self) -> tuple[Detection, tuple[Device, ...]]:
+        # A worker may narrow its visibility after a first look, so the answer is kept per setting.
+        setting = tuple(map(env.raw, self.visibility_variables))
+        if setting not in self._found:
+            try:
+                detection = self._detect()
+            except Exception as error:  # Vendor packages raise anything, from ImportError to AssertionError.
+                logger.debug("Detection of %s failed", self.name, exc_info=True)
+                reason = f"{self.package or self.title} failed to start ({type(error).__name__}: {error})."
+                detection = Detection(reason=reason, fix=self.install_hint)
+            devices = tuple(Device(self, index) for index in range(detection.count))
+            self._found.setdefault(setting, (detection, devices))
+        return self._found[setting]
+
+    def _detect(self) -> Detection:
+        if not self.is_installed():
+            missing = f"{self.package} is not installed" if self.package else f"This torch lacks {self.title} support"
+            return Detection(reason=f"{missing}.", fix=self.install_hint, installed=False)
+        if self.visible_entries() == []:
+            return Detection(
+                reason=f"{self._visibility()} hides every {self.title} device.", fix="Unset or correct it."
+            )
+        if self.package:
+            importlib.import_module(self.package)
+        return self.probe()
+
+    def is_installed(self) -> bool:
+        """Whether the software is there, judged without importing it."""
+        if self.package:
+            return importlib.util.find_spec(self.package.partition(".")[0]) is not None
+        built_for = torch.accelerator.current_accelerator()
+        return built_for is not None and built_for.type == self.device_type
+
+    def probe(self) -> Detection:
+        """Count the devices, once the software has loaded."""
+        with warnings.catch_warnings(record=True) as caught:  # torch tells of a driver's trouble only by warning.
+            warnings.simplefilter("always")
+            count = self.module.device_count()
+        if count > 0:
+            return Detection(count=count)
+        clues = [clue for clue in (self._visibility(), *(str(warning.message) for warning in caught)) if clue]
+        detail = f" ({'; '.join(clues)})" if clues else ""
+        return Detection(
+            reason=f"torch supports {self.title} but finds no such device{detail}.",
+            fix="Check that the driver is loaded and, in a container, that the device is passed through.",
+        )
+
+    def visible_entries(self) -> list[str] | None:
+        """The visibility variable's entry for each device, in torch's order. None where nothing is hidden."""
+        for variable in self.visibility_variables:
+            if (value := env.raw(variable)) is not None:
+                return self.parse_visibility(value)
+        return None
+
+    def parse_visibility(self, value: str) -> list[str] | None:
+        return leading_ordinals(value)
+
+    def _visibility(self) -> str:
+        values = {variable: env.raw(variable) for variable in self.visibility_variables}
+        return ", ".join(f"{variable}={value!r}" for variable, value in values.items() if value is not None)
+
+    # Facts.
+
+    def torch_device(self, index: int) -> torch.device:
+        return torch.device(self.device_type, index)
+
+    def properties(self, index: int) -> Properties:
+        return Properties(name=self.module.get_device_name(index), supports=Support())
+
+    def runtime_version(self) -> str | None:
+        return getattr(torch.version, self.device_type, None)
+
+    def driver_version(self) -> str | None:
+        return None
+
+    def links(self) -> list[tuple[int, int]]:
+        """The pairs of devices that NVLink joins."""
+        return []
+
+    def fully_linked(self, indexes: list[int]) -> bool:
+        """Whether NVLink joins every two of these devices."""
+        links = set(self.links())
+        return all((a, b) in links for a in indexes for b in indexes if a < b)
+
+    def cautions(self) -> list[str]:
+        """What works on this machine but is likely to surprise its user."""
+        return []
+
+    def collectives(self) -> Collectives:
+        path = env.read("ANYREEL_COLLECTIVE_LIBRARY")
+        return replace(self.default_collectives, library_path=path) if path else self.default_collectives
+
+    # Policy.
+
+    def fastest_dtype(self, properties: Properties) -> DtypeChoice:
+        if properties.supports.bf16:
+            return DtypeChoice(torch.bfloat16, f"{properties.name} has native bf16")
+        if properties.supports.fp16:
+            return DtypeChoice(torch.float16, f"{properties.name} has native fp16 but no native bf16")
+        return DtypeChoice(torch.float32, f"{properties.name} has neither native bf16 nor fast fp16")
+
+    def defaults(self, properties: Properties) -> Defaults:
+        return Defaults(
+            vae_dtype=torch.bfloat16 if properties.supports.bf16 else torch.float32,  # Decoders overflow in fp16.
+            vae_channels_last=self.prefers_channels_last,
+            offload=not properties.unified_memory,  # Moving within one pool frees nothing.
+        )
+
+    def veto(self, properties: Properties, family: str, quantization: str | None) -> str | None:
+        """Why this model family or quantization cannot run on the device, or None if it can."""
+        if family in self.vetoed_families:
+            return f"{family} does not run on {self.title}: {self.vetoed_families[family]} Choose another device."
+        possible = properties.supports.quantizations
+        if quantization is not None and quantization not in possible:
+            return f"{properties.name} cannot run {quantization} weights. Choose from: {', '.join(sorted(possible))}."
+        return None
+
+    # Operations.
+
+    def memory(self, device: Device) -> Memory:
+        free, total = self.free_and_total(device)
+        if device.properties.unified_memory:
+            free, total = self.share_of_host(total)
+        return Memory(
+            total=total,
+            free=free,
+            used=self.module.memory_allocated(device.index),
+            reserved=self.module.memory_reserved(device.index),
+            peak=self.module.max_memory_allocated(device.index),
+        )
+
+    def free_and_total(self, device: Device) -> tuple[int, int]:
+        free, total = self.module.mem_get_info(device.index)
+        return free, total
+
+    def share_of_host(self, total: int) -> tuple[int, int]:
+        """Free and total unified memory, from the host: a driver counts page cache as used and ignores cgroups."""
+        pool = host.memory()
+        return min(pool.free, total), min(pool.total, total)
+
+    def reset_peak_memory(self, index: int) -> bool:
+        self.module.reset_peak_memory_stats(index)
+        return True
+
+    def empty_cache(self) -> None:
+        self.module.empty_cache()
+
+    def activate(self, index: int) -> None:
+        self.module.set_device(index)
+
+    def synchronize(self, index: int) -> None:
+        self.module.synchronize(index)
+
+    def synchronize_all(self) -> None:
+        for device in self.devices():
+            device.synchronize()
+
+    def current_stream(self, device: Device) -> torch.Stream:
+        # One call into C++, where the vendor modules build a Python object each time. A cache could go stale.
+        return torch.accelerator.current_stream(device.index)
+
+    def seed(self, seed: int) -> None:
+        self.module.manual_seed_all(seed)

@@ -1,0 +1,109 @@
+"""NVIDIA GPUs."""
+
+from dataclasses import replace
+from itertools import combinations
+
+import torch
+from packaging.version import Version
+
+from anyreel import env
+from anyreel.platforms import nvml
+from anyreel.platforms.base import Platform
+from anyreel.platforms.device import Device
+from anyreel.platforms.facts import Capability, Collectives, Detection, Properties, Support
+from anyreel.platforms.visibility import ordinals_or_uuids
+
+# Each generation's first capability, newest first. A later card is not passed off as the newest known.
+_GENERATIONS = (
+    ((13, 0), None),
+    ((10, 0), "Blackwell"),
+    ((9, 0), "Hopper"),
+    ((8, 9), "Ada Lovelace"),
+    ((8, 0), "Ampere"),
+    ((7, 5), "Turing"),
+    ((7, 0), "Volta"),
+    ((6, 0), "Pascal"),
+    ((5, 0), "Maxwell"),
+)
+
+
+class CudaPlatform(Platform):
+    name = "cuda"
+    title = "CUDA"
+    device_type = "cuda"
+    install_hint = "For an NVIDIA GPU, install a CUDA build of torch."
+    visibility_variables = ("CUDA_VISIBLE_DEVICES",)
+    toolkit_variables = ("CUDA_HOME", "CUDA_PATH")
+    toolkit_default = "/usr/local/cuda"
+    default_collectives = Collectives(backend="nccl", library="NCCL", library_path="libnccl.so.2")
+    ray_resource = "GPU"
+    prefers_channels_last = True
+
+    def is_installed(self) -> bool:
+        return torch.version.cuda is not None
+
+    def parse_visibility(self, value: str) -> list[str] | None:
+        return ordinals_or_uuids(value)
+
+    def probe(self) -> Detection:
+        found, driver = super().probe(), nvml.newest_cuda()
+        if not found.count:
+            reason = f"torch is built for CUDA {torch.version.cuda}, but no NVIDIA driver answers."
+            return found if driver else replace(found, reason=reason)
+        # torch counts through NVML, which also lists GPUs that its CUDA cannot start on. Only then is the driver
+        # itself asked, as that breaks later forks: a compatibility package may bridge the gap.
+        if driver and driver[0] < Version(str(torch.version.cuda)).major and not self.module.is_available():
+            return Detection(
+                reason=f"torch needs CUDA {torch.version.cuda}, but the driver stops at {driver[0]}.{driver[1]}.",
+                fix=f"Update the driver, or install a torch built for CUDA {driver[0]}.",
+            )
+        return found
+
+    def properties(self, index: int) -> Properties:
+        raw = self.module.get_device_properties(index)
+        capability = Capability(raw.major, raw.minor)
+        entry = (self.visible_entries() or [])[index : index + 1]
+        return Properties(
+            name=raw.name,
+            # For a MIG slice, CUDA may report the UUID of the whole card.
+            uuid=entry[0] if entry and entry[0].startswith("MIG-") else f"GPU-{raw.uuid}",
+            capability=capability,
+            architecture=f"sm{raw.major}{raw.minor}",
+            generation=next((name for first, name in _GENERATIONS if capability >= first), None),
+            unified_memory=bool(raw.is_integrated),
+            supports=Support(
+                bf16=capability >= (8, 0),
+                fp16=capability >= (6, 0) and capability != (6, 1),  # 6.1 runs fp16 at 1/64 of its fp32 rate.
+                fp8=capability >= (8, 9),
+                fp4=capability >= (10, 0),
+            ),
+        )
+
+    def driver_version(self) -> str | None:
+        return nvml.driver_version()
+
+    def free_and_total(self, device: Device) -> tuple[int, int]:
+        # NVML is tried first since `mem_get_info` leaves a context of some hundred MB on each device asked.
+        total = self.module.get_device_properties(device.index).total_memory
+        answer = nvml.free_and_total(str(device.properties.uuid))
+        # An answer about much more memory than CUDA sees is about the whole card, of which this is a slice.
+        if answer and abs(answer[1] - total) < total / 4:
+            return min(answer[0], total), total
+        return super().free_and_total(device)
+
+    def links(self) -> list[tuple[int, int]]:
+        return [
+            (first.index, second.index)
+            for first, second in combinations(self.devices(), 2)
+            if nvml.linked(str(first.properties.uuid), str(second.properties.uuid))
+        ]
+
+    def cautions(self) -> list[str]:
+        models = sorted(set(nvml.device_names() or ()))
+        named_by_uuid = any(not entry.isdecimal() for entry in self.visible_entries() or ())
+        if len(models) < 2 or named_by_uuid or env.read("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+            return []
+        return [
+            f"This machine mixes GPU models ({', '.join(models)}). CUDA numbers the fastest first, so its numbers may "
+            "differ from those of nvidia-smi. Set CUDA_DEVICE_ORDER=PCI_BUS_ID to make them agree."
+        ]
