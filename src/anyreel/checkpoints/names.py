@@ -1,0 +1,70 @@
+"""What the `model` setting names: the bundled model, a folder, or a folder of a hub repository."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from anyreel.errors import CheckpointError, SettingsError
+
+DEMO = "demo"
+_DEMO_FOLDER = Path(__file__).parent / DEMO
+
+_REPO_PART = re.compile(r"\w([\w.-]{0,94}\w)?", re.ASCII)
+_LOOKS_LIKE_PATH = re.compile(r"^[./~]|^[A-Za-z]:|\\")
+_URL = re.compile(r"\w+://")
+_HUB_PAGE = re.compile(r"https?://[^/]+/([^/]+/[^/?#]+)")
+_GLOB = re.compile(r"[*?\[\]]")
+_FORMS = "a local folder, a hub id such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers, org/repo/subfolder, or 'demo'"
+
+
+@dataclass(frozen=True)
+class HubName:
+    repo_id: str
+    subfolder: str
+    revision: str
+
+    def __str__(self) -> str:
+        return f"{self.repo_id}/{self.subfolder}" if self.subfolder else self.repo_id
+
+
+def resolve_name(model: str | os.PathLike[str], revision: str | None) -> Path | HubName:
+    """A path that exists wins over a hub id of the same spelling."""
+    text = os.fspath(model)
+    if not text.strip() or not text.isprintable():
+        raise SettingsError(f"The model {text!r} is not a name. Give {_FORMS}.")
+    path = _DEMO_FOLDER if model == DEMO else Path(os.path.expanduser(text))  # noqa: PTH111 (keeps an unknown ~user)
+    is_path = model == DEMO or not isinstance(model, str) or _LOOKS_LIKE_PATH.search(text) is not None
+    try:
+        path.stat()
+    except OSError as error:
+        if not is_path:
+            return _hub_name(text, revision)
+        if isinstance(error, FileNotFoundError):
+            raise CheckpointError(f"The model folder {path} does not exist. Check the path.") from error
+        raise CheckpointError(f"Cannot open the model folder {path}: {error.strerror}. Check the path.") from error
+    if not path.is_dir():
+        raise CheckpointError(f"{text} is a file. Give the folder that holds the checkpoint's model_index.json.")
+    if revision is not None:
+        raise SettingsError(f"revision={revision!r} is for hub models, but {text} is a local folder. Leave it out.")
+    return path.absolute()
+
+
+def _hub_name(text: str, revision: str | None) -> HubName:
+    if _URL.match(text):
+        page = _HUB_PAGE.match(text)
+        raise SettingsError(f"The model {text} is a URL. Give {f'its hub id, {page[1]}' if page else _FORMS}.")
+    parts = text.removesuffix("/").split("/")
+    if _GLOB.search(text) or any(part in ("", ".", "..") for part in parts):
+        raise SettingsError(
+            f"The model {text!r} is no local folder, and a hub id cannot hold '.', '..', empty parts or wildcards. "
+            "Spell out org/repo or org/repo/subfolder."
+        )
+    repo_id = "/".join(parts[:2])
+    if len(parts) < 2 or not all(map(_REPO_PART.fullmatch, parts[:2])) or re.search(r"--|\.\.|\.git$", repo_id):
+        raise CheckpointError(f"The model {text!r} was not found: it is no folder and no hub id. Give {_FORMS}.")
+    revision = "main" if revision is None else revision
+    # The revision becomes a path in the cache. Git allows none of these in a name either.
+    if re.search(r"[\x00-\x20\\:*?\[~^]|\.\.", revision) or any(part in ("", ".") for part in revision.split("/")):
+        raise SettingsError(f"revision={revision!r} is not valid. Give a branch, a tag or a commit hash.")
+    return HubName(repo_id, "/".join(parts[2:]), revision)

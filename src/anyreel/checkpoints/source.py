@@ -1,0 +1,102 @@
+"""Where a checkpoint's files come from. Paths are relative to the folder of model_index.json, with forward slashes."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from anyreel.errors import CheckpointError
+
+INDEX = "model_index.json"
+
+Progress = Callable[[int, int], None]
+"""Called with (bytes done, bytes in all)."""
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Source:
+    """A local folder. The hub's source extends it with files that are listed but not here yet."""
+
+    def __init__(self, name: str, folder: Path, revision: str | None = None) -> None:
+        self.name = name
+        self.folder = folder
+        self.revision = revision
+
+    def files(self, subfolder: str = "", *, recursive: bool = False) -> dict[str, int]:
+        """The size of each file in `subfolder`, by its path from there. Empty if there is no such folder."""
+        base = self.folder / subfolder
+        with self.reading(subfolder):
+            if not base.is_dir():
+                return {}
+            paths = [*base.iterdir(), *(base.glob("*/**/*") if recursive else ())]
+            return {path.relative_to(base).as_posix(): path.stat().st_size for path in sorted(paths) if path.is_file()}
+
+    def is_local(self, path: str) -> bool:
+        """Whether a listed file is on this machine."""
+        return True
+
+    def download_bytes(self, paths: Sequence[str]) -> int:
+        return 0
+
+    def download(self, paths: Sequence[str], on_progress: Progress | None = None) -> None:
+        """Bring the listed files to this machine, in order."""
+
+    def mark_complete(self) -> None:
+        """Note that every file needed is here and sound."""
+
+    def read_range(self, path: str, start: int, length: int) -> bytes:
+        """Up to `length` bytes of a file, without downloading the rest."""
+        with self.reading(path), (self.folder / path).open("rb") as file:
+            file.seek(start)
+            return file.read(length)
+
+    def read_json(self, path: str) -> dict[str, Any]:
+        self.download([path])
+        self.refuse_lfs_pointer(path)
+        with self.reading(path):
+            content = (self.folder / path).read_bytes()
+        try:
+            parsed = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            if not content.strip() or (content.lstrip()[:1] == b"{" and content.count(b"{") > content.count(b"}")):
+                raise self.truncated(path, "its JSON stops short") from error
+            raise self.damaged(path, f"it is not valid JSON ({error})") from error
+        if not isinstance(parsed, dict):
+            raise self.damaged(path, "it does not hold a JSON object")
+        return parsed
+
+    def refuse_lfs_pointer(self, path: str) -> None:
+        if self.read_range(path, 0, len(_LFS_POINTER)) == _LFS_POINTER:
+            raise CheckpointError(
+                f"{path} in {self.name} is a Git LFS pointer, not the file itself. "
+                f"Install Git LFS and run `git lfs pull` in {self.folder}."
+            )
+
+    @contextmanager
+    def reading(self, path: str) -> Iterator[None]:
+        """Explain the operating system's errors."""
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise self.partial(f"{path} is missing") from error
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot read {self.folder / path}: {error.strerror}. Check its permissions and the disk that it is on."
+            ) from error
+
+    def partial(self, what: str) -> CheckpointError:
+        return CheckpointError(f"The checkpoint {self.name} is incomplete: {what}. {self.how_to_complete()}")
+
+    def truncated(self, path: str, detail: str) -> CheckpointError:
+        return CheckpointError(f"{path} in {self.name} is truncated: {detail}. {self.how_to_replace(path)}")
+
+    def damaged(self, path: str, detail: str) -> CheckpointError:
+        return CheckpointError(f"{path} in {self.name} is damaged: {detail}. {self.how_to_replace(path)}")
+
+    def how_to_complete(self) -> str:
+        return f"Finish copying or downloading it into {self.folder}."
+
+    def how_to_replace(self, path: str) -> str:
+        return "Copy or download that file again."
