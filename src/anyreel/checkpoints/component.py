@@ -119,6 +119,8 @@ def find_component(source: Source, name: str, library: str, class_name: str) -> 
         raise source.partial(f"{posixpath.join(subfolder, expected[0])} is missing")
     config = source.read_json(posixpath.join(subfolder, found)) if found.endswith(_MODEL_CONFIG) else {}
     trust.check_config(source.name, name, class_name, config)
+    if not markers and library != "diffusers":
+        trust.check_weights(source.name, name, config, listed)
 
     if markers is _TOKENIZER_FILES and not (
         class_name.startswith(_BYTE_TOKENIZERS) or any(map(_VOCABULARY.fullmatch, listed))

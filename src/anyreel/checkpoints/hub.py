@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
-from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_session, hf_hub_download, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from tqdm import tqdm
@@ -37,19 +37,15 @@ def find_on_hub(name: HubName, cache_dir: str | os.PathLike[str] | None) -> Sour
     """The repository at the commit that its revision names now, or the cached copy if that cannot be had."""
     cache = RepoCache(Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve(), name.repo_id)
     cached_commit = cache.commit(name.revision)
-    api = HfApi(token=token(), library_name="anyreel")
     try:
-        timeout = TIMEOUT_WITH_CACHE_SECONDS if cached_commit else TIMEOUT_SECONDS
-        commit = api.model_info(name.repo_id, revision=name.revision, expand=["sha"], timeout=timeout).sha
-        if not (commit and commit.isalnum()):
-            raise ValueError("its answer names no commit")
-        files = _list_files(api, name, commit)
-    except (*HUB_ERRORS, ValueError) as error:  # ValueError: a captive portal's page in place of JSON
+        commit = _current_commit(name, TIMEOUT_WITH_CACHE_SECONDS if cached_commit else TIMEOUT_SECONDS)
+        files = _list_files(name, commit or name.revision)
+    except (*HUB_ERRORS, ValueError) as error:  # ValueError: an answer that is not the hub's, such as a login page
         cause, fix = explain(error, name)
         level = logging.INFO if isinstance(error, errors.OfflineModeIsEnabled) else logging.WARNING
         return _cached_copy(name, cache, cause, fix, level)
 
-    if INDEX not in files:
+    if commit is None or INDEX not in files:
         raise _not_a_checkpoint(name, files)
     if cached_commit not in (None, commit) and not cache.is_writable():
         cause = f"the hub has a newer commit but {cache.root} is read-only"
@@ -57,10 +53,23 @@ def find_on_hub(name: HubName, cache_dir: str | os.PathLike[str] | None) -> Sour
     return HubSource(name, cache, commit, files)
 
 
-def _list_files(api: HfApi, name: HubName, commit: str) -> dict[str, _RemoteFile]:
+def _current_commit(name: HubName, timeout: float) -> str | None:
+    """The revision's commit, or None if it has no model_index.json. Asking for a file also tests our access."""
+    url = hf_hub_url(name.repo_id, INDEX, subfolder=name.subfolder, revision=name.revision)
+    try:
+        commit = get_hf_file_metadata(url, token=token(), timeout=timeout, library_name="anyreel").commit_hash
+    except errors.RemoteEntryNotFoundError:
+        return None
+    if not (commit and commit.isalnum()):
+        raise ValueError("its answer names no commit")
+    return commit
+
+
+def _list_files(name: HubName, revision: str) -> dict[str, _RemoteFile]:
+    api = HfApi(token=token(), library_name="anyreel")
     prefix = f"{name.subfolder}/" if name.subfolder else ""
     try:
-        entries = list(api.list_repo_tree(name.repo_id, name.subfolder or None, recursive=True, revision=commit))
+        entries = list(api.list_repo_tree(name.repo_id, name.subfolder or None, recursive=True, revision=revision))
     except errors.RemoteEntryNotFoundError:
         return {}
     files = {

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from anyreel.checkpoints.component import Component
 from anyreel.checkpoints.skeleton import build_skeleton
@@ -103,8 +105,8 @@ def mismatch_error(component: Component, problems: Sequence[str]) -> CheckpointE
 
 def _match_tensors(component: Component, model: Any, reader: TensorReader) -> tuple[dict[str, list[str]], set[str]]:
     """For each stored tensor to read, the model's names for it (several where tied); and the tensors left over."""
-    keys = _stored_keys(model, reader.stored)
     expected = model.state_dict(keep_vars=True)
+    keys = _stored_keys(model, reader.stored, expected)
     tied: defaultdict[int, list[str]] = defaultdict(list)
     for name, tensor in expected.items():
         tied[id(tensor)].append(name)
@@ -129,11 +131,17 @@ def _match_tensors(component: Component, model: Any, reader: TensorReader) -> tu
     return targets, {key for name, key in keys.items() if name not in expected and name not in computed}
 
 
-def _stored_keys(model: Any, stored: Iterable[str]) -> dict[str, str]:
+def _stored_keys(model: Any, stored: Iterable[str], expected: dict[str, torch.Tensor]) -> dict[str, str]:
     """Each stored key by the name that today's version of the class gives it."""
     keys = {key: key for key in stored}
     if not _is_transformers(model):
         model._fix_state_dict_keys_on_load(keys)
+        return keys
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    for key in keys.keys() - expected.keys():
+        name, _ = rename_source_key(key, renamings, [], model.base_model_prefix, expected)
+        if name not in keys:
+            keys[name] = keys.pop(key)
     return keys
 
 

@@ -39,6 +39,17 @@ def check_library(checkpoint: str, component: str, library: str, files: Collecti
         raise own_code_error(checkpoint, f"its {component} comes from {library!r}, not from Diffusers or transformers")
 
 
+def check_weights(checkpoint: str, component: str, config: Mapping[str, Any], files: Collection[str]) -> None:
+    """Either of these makes transformers load files other than the verified ones, even from another repository."""
+    if "adapter_config.json" in files:
+        cause, fix = "a PEFT adapter", "Merge the adapter into the model, or move adapter_config.json away."
+    elif config.get("transformers_weights"):
+        cause, fix = "transformers_weights in its config", "Remove that entry, and give the files their usual names."
+    else:
+        return
+    raise CheckpointError(f"The {component} of {checkpoint} has {cause}, which redirects its weights. {fix}")
+
+
 def check_config(checkpoint: str, component: str, class_name: str, config: Mapping[str, Any]) -> None:
     if config.get("auto_map"):
         if class_name.startswith("Auto") and not class_name.startswith("Autoencoder"):
