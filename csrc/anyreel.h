@@ -1,0 +1,74 @@
+/* The C interface of anyreel's CPU kernels. src/anyreel/kernels/cpp_abi.py mirrors it: change both, and the version. */
+#pragma once
+
+#include <stdint.h>
+
+#if defined(_WIN32)
+#define ANYREEL_API __declspec(dllexport)
+#else
+#define ANYREEL_API __attribute__((visibility("default")))
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { ANYREEL_ABI_VERSION = 1, ANYREEL_MAX_HEAD_DIM = 256 };
+enum { ANYREEL_FLOAT32, ANYREEL_BFLOAT16, ANYREEL_DTYPES };
+enum { ANYREEL_OK, ANYREEL_PAUSED, ANYREEL_OUT_OF_MEMORY, ANYREEL_INVALID_ARGUMENT };
+
+/* [batch, tokens, heads, head_dim]. All strides count elements. */
+typedef struct {
+    const void* data;
+    int64_t batch_stride, token_stride, head_stride, dim_stride;
+} AnyreelTokens;
+
+/* [batch, heads, ...], contiguous within a head. A stride of 0 broadcasts; null data means absent. */
+typedef struct {
+    const void* data;
+    int64_t batch_stride, head_stride;
+} AnyreelPerHead;
+
+/* GOMP_parallel's signature: runs body(data) on at most `threads` threads, the caller's among them. */
+typedef void (*AnyreelParallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
+typedef struct {
+    int64_t isa, dtype, threads;
+    AnyreelParallel parallel; /* null: start threads of our own */
+
+    /* With query_rows or key_rows, `queries` or `keys` is the length of that list. */
+    int64_t batch, heads, queries, keys, head_dim;
+    double scale;
+    AnyreelTokens q, k, v;
+    AnyreelPerHead key_bias; /* float32 [rows of k]; -inf hides a key */
+
+    /* The block table, all int32. It is trusted: indices are in range and query blocks do not overlap. */
+    int64_t sparse, query_block_count, key_block_count, width;
+    AnyreelPerHead query_blocks, key_blocks; /* [blocks, 2] as (start, length) */
+    AnyreelPerHead selected, counts;         /* [query blocks, width] and [query blocks] */
+    AnyreelPerHead query_rows, key_rows;     /* [queries] and [keys]; optional */
+
+    void* out;  /* contiguous [batch, queries, heads, head_dim] in `dtype` */
+    float* lse; /* contiguous [batch, queries, heads]; optional */
+} AnyreelAttention;
+
+typedef struct AnyreelJob AnyreelJob;
+
+ANYREEL_API int anyreel_abi_version(void);
+
+/* The instruction sets in this build are numbered from 0, widest first. The name is null past the last. */
+ANYREEL_API const char* anyreel_isa_name(int isa);
+ANYREEL_API int anyreel_isa_supported(int isa);
+ANYREEL_API int anyreel_cpu_has_amx(void);
+
+/* Advances `*job`, which starts as null, for about `seconds`. Call again while it answers ANYREEL_PAUSED; whatever the
+   answer, end with anyreel_attention_free. `problem` is read on the first call, its buffers on every call. */
+ANYREEL_API int anyreel_attention_run(const AnyreelAttention* problem, double seconds, AnyreelJob** job);
+ANYREEL_API void anyreel_attention_free(AnyreelJob* job);
+
+/* Runs attention's multiply-add on registers alone. Returns the floating-point operations done, 0 if it cannot run. */
+ANYREEL_API double anyreel_peak_loop(int isa, int dtype, int64_t iterations);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,83 @@
+#include <new>
+
+#include "anyreel.h"
+#include "attention/job.h"
+#include "cpu.h"
+#include "isa/isa.h"
+
+namespace anyreel {
+namespace {
+
+const InstructionSet* const kBuilt[] = {
+#ifdef ANYREEL_WITH_AVX512_BF16
+    &kAvx512Bf16,
+#endif
+#ifdef ANYREEL_WITH_AVX512
+    &kAvx512,
+#endif
+#ifdef ANYREEL_WITH_AVX2
+    &kAvx2,
+#endif
+#ifdef ANYREEL_WITH_NEON
+    &kNeon,
+#endif
+};
+
+bool within(int64_t value, int64_t low, int64_t high) { return low <= value && value <= high; }
+
+const InstructionSet* built(int64_t isa) {
+    return within(isa, 0, sizeof kBuilt / sizeof *kBuilt - 1) ? kBuilt[isa] : nullptr;
+}
+
+const InstructionSet* supported(int64_t isa) {
+    const InstructionSet* set = built(isa);
+    return set && (cpu_features() & set->needs) ? set : nullptr;
+}
+
+const AttentionOps* attention_ops(int64_t isa, int64_t dtype) {
+    const InstructionSet* set = supported(isa);
+    return set && within(dtype, 0, ANYREEL_DTYPES - 1) ? set->attention[dtype] : nullptr;
+}
+
+bool sizes_fit(const AnyreelAttention& p) {
+    constexpr int64_t kMaxTokens = 1 << 29;  // indices stay within int32 after padding
+    return p.batch >= 0 && p.heads >= 0 && within(p.queries, 0, kMaxTokens) && within(p.keys, 0, kMaxTokens) &&
+           within(p.head_dim, 1, ANYREEL_MAX_HEAD_DIM) && within(p.threads, 1, 1 << 16);
+}
+
+}  // namespace
+}  // namespace anyreel
+
+using namespace anyreel;
+
+struct AnyreelJob : AttentionJob {
+    using AttentionJob::AttentionJob;
+};
+
+int anyreel_abi_version() { return ANYREEL_ABI_VERSION; }
+
+const char* anyreel_isa_name(int isa) { return built(isa) ? built(isa)->name : nullptr; }
+
+int anyreel_isa_supported(int isa) { return supported(isa) != nullptr; }
+
+int anyreel_cpu_has_amx() { return (cpu_features() & kHasAmx) != 0; }
+
+int anyreel_attention_run(const AnyreelAttention* problem, double seconds, AnyreelJob** job) {
+    try {
+        if (!*job) {
+            const AttentionOps* ops = attention_ops(problem->isa, problem->dtype);
+            if (!ops || !sizes_fit(*problem)) return ANYREEL_INVALID_ARGUMENT;
+            *job = new AnyreelJob(*problem, *ops);
+        }
+        return (*job)->run(seconds) ? ANYREEL_OK : ANYREEL_PAUSED;
+    } catch (const std::bad_alloc&) {
+        return ANYREEL_OUT_OF_MEMORY;
+    }
+}
+
+void anyreel_attention_free(AnyreelJob* job) { delete job; }
+
+double anyreel_peak_loop(int isa, int dtype, int64_t iterations) {
+    const AttentionOps* ops = attention_ops(isa, dtype);
+    return ops ? ops->peak_loop(iterations) : 0;
+}

@@ -1,0 +1,103 @@
+#include "attention/job.h"
+
+#include <algorithm>
+
+namespace anyreel {
+namespace {
+
+constexpr double kMinParallelProducts = 1 << 18;  // fewer multiply-adds take less time than waking threads
+constexpr int64_t kTasksPerThread = 16;           // so that little of a wave is spent waiting for its last task
+constexpr int64_t kMinWaveBytesPerThread = 256 << 10;
+constexpr int64_t kMaxWaveBytes = 256 << 20;  // unless one head needs more
+constexpr int kRecordsPerPackTask = 256;
+
+int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace
+
+AttentionJob::AttentionJob(const AnyreelAttention& problem, const AttentionOps& ops)
+    : problem_(problem),
+      ops_(ops),
+      layout_(ops.layout(int(problem.head_dim), float(problem.scale))),
+      team_{int(problem.threads), problem.parallel},
+      head_count_(problem.queries ? problem.batch * problem.heads : 0) {
+    if (head_count_ == 0) return;
+    if (double(head_count_) * problem.queries * problem.keys * problem.head_dim * 2 < kMinParallelProducts)
+        team_.threads = 1;
+
+    // A task's strips share the second-level cache with two tiles. The more strips, the less often keys are fetched.
+    const int64_t strip_bytes = int64_t(layout_.key_words + layout_.head_dim) * ops.strip_queries * sizeof(float);
+    const int64_t cached_strips = std::max<int64_t>(1, ops.l2_bytes * 3 / 8 / strip_bytes);
+    const int64_t head_strips = ceil_div(problem.queries, ops.strip_queries);
+    const int64_t head_bytes = (problem.keys / ops.pack + 1) * layout_.record_words * int64_t(sizeof(float));
+
+    // As few heads at a time as keep every thread busy, and smaller tasks where that is not enough.
+    const int64_t wanted_tasks = kTasksPerThread * (team_.threads - 1) + 1;
+    int64_t heads = std::max(ceil_div(wanted_tasks, ceil_div(head_strips, cached_strips)),
+                             kMinWaveBytesPerThread * team_.threads / head_bytes);
+    heads = std::max<int64_t>(1, std::min(heads, kMaxWaveBytes / head_bytes));
+    heads = ceil_div(head_count_, ceil_div(head_count_, heads));
+    task_strips_ = int(std::min(cached_strips, ceil_div(heads * head_strips, wanted_tasks)));
+
+    wave_.resize(size_t(heads));
+    workers_.reserve(team_.threads);
+    for (int i = 0; i < team_.threads; ++i)
+        workers_.emplace_back(ops, layout_, task_strips_, std::max<int64_t>(1, problem.width));
+}
+
+void AttentionJob::start_wave() {
+    wave_.resize(std::min(wave_.size(), size_t(head_count_ - next_head_)));
+    tasks_.clear();
+    next_task_ = 0;
+    size_t words = 0;
+    int longest = 0;
+    for (Head& head : wave_) {
+        head.assign(problem_, ops_, layout_, next_head_++);
+        head.deal(task_strips_, tasks_);
+        words += size_t(head.record_count()) * layout_.record_words;
+        longest = std::max(longest, head.record_count());
+    }
+
+    records_.reserve(words);
+    float* records = records_.data();
+    for (Head& head : wave_) {
+        head.place(records);
+        records += size_t(head.record_count()) * layout_.record_words;
+    }
+
+    const int64_t chunks = ceil_div(longest, kRecordsPerPackTask);
+    team_.for_each(int64_t(wave_.size()) * chunks, [&](int64_t i) {
+        const Head& head = wave_[size_t(i / chunks)];
+        const int begin = int(i % chunks) * kRecordsPerPackTask;
+        if (begin < head.record_count()) head.pack({begin, std::min(begin + kRecordsPerPackTask, head.record_count())});
+    });
+}
+
+bool AttentionJob::wave_done() const {
+    return next_task_ >= tasks_.size() &&
+           std::none_of(workers_.begin(), workers_.end(), [](const Worker& worker) { return worker.busy(); });
+}
+
+bool AttentionJob::run(double seconds) {
+    const auto deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+    do {
+        if (wave_done()) {
+            if (next_head_ == head_count_) return true;
+            start_wave();
+        }
+        team_.for_each(int64_t(workers_.size()), [&](int64_t i) {
+            Worker& worker = workers_[size_t(i)];
+            do {
+                if (!worker.busy()) {
+                    const size_t task = next_task_++;
+                    if (task >= tasks_.size()) return;
+                    worker.start(tasks_[task]);
+                }
+                worker.advance(deadline);
+            } while (Clock::now() < deadline);
+        });
+    } while (Clock::now() < deadline);
+    return false;
+}
+
+}  // namespace anyreel

@@ -1,0 +1,87 @@
+#include "cpu.h"
+
+#if defined(__aarch64__) || defined(_M_ARM64)
+
+unsigned anyreel::cpu_features() { return kHasNeon; }  // part of the architecture
+
+#else
+
+#include <initializer_list>
+
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+#endif
+#if defined(_MSC_VER) && !defined(__clang__)
+#include <intrin.h>
+#endif
+
+namespace anyreel {
+namespace {
+
+struct Registers {
+    unsigned eax, ebx, ecx, edx;
+};
+
+#if defined(_MSC_VER) && !defined(__clang__)
+Registers cpuid(int leaf, int subleaf) {
+    int r[4];
+    __cpuidex(r, leaf, subleaf);
+    return {unsigned(r[0]), unsigned(r[1]), unsigned(r[2]), unsigned(r[3])};
+}
+
+unsigned saved_state() { return unsigned(_xgetbv(0)); }
+#else
+Registers cpuid(int leaf, int subleaf) {
+    Registers r;
+    __asm__ volatile("cpuid" : "=a"(r.eax), "=b"(r.ebx), "=c"(r.ecx), "=d"(r.edx) : "a"(leaf), "c"(subleaf));
+    return r;
+}
+
+unsigned saved_state() {
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+#endif
+
+bool has(unsigned word, std::initializer_list<int> bits) {
+    for (int bit : bits)
+        if (!(word >> bit & 1)) return false;
+    return true;
+}
+
+bool system_saves_zmm() {
+#ifdef __APPLE__  // macOS turns this state on at a thread's first use, so XCR0 does not show it.
+    int enabled = 0;
+    size_t size = sizeof enabled;
+    return sysctlbyname("hw.optional.avx512f", &enabled, &size, nullptr, 0) == 0 && enabled;
+#else
+    return has(saved_state(), {5, 6, 7});
+#endif
+}
+
+unsigned detect() {
+    if (cpuid(0, 0).eax < 7 || !has(cpuid(1, 0).ecx, {12 /* FMA */, 27 /* OSXSAVE */, 28 /* AVX */})) return 0;
+    const Registers extended = cpuid(7, 0);
+    // MSVC's /arch:AVX2 also allows BMI1 and BMI2.
+    if (!has(saved_state(), {1 /* XMM */, 2 /* YMM */}) || !has(extended.ebx, {3, 5 /* AVX2 */, 8})) return 0;
+
+    unsigned features = kHasAvx2;
+    if (!has(extended.ebx, {16 /* F */, 17 /* DQ */, 28 /* CD */, 30 /* BW */, 31 /* VL */}) || !system_saves_zmm())
+        return features;
+    features |= kHasAvx512;
+    if (extended.eax >= 1 && has(cpuid(7, 1).eax, {5})) features |= kHasAvx512Bf16;
+    if (has(extended.edx, {22 /* AMX-BF16 */, 24 /* AMX-TILE */}) && has(saved_state(), {17, 18})) features |= kHasAmx;
+    return features;
+}
+
+}  // namespace
+
+unsigned cpu_features() {
+    static const unsigned features = detect();
+    return features;
+}
+
+}  // namespace anyreel
+
+#endif

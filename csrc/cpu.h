@@ -1,0 +1,10 @@
+// What this CPU, and the operating system on it, can run.
+#pragma once
+
+namespace anyreel {
+
+enum CpuFeature : unsigned { kHasAvx2 = 1, kHasAvx512 = 2, kHasAvx512Bf16 = 4, kHasAmx = 8, kHasNeon = 16 };
+
+unsigned cpu_features();
+
+}  // namespace anyreel

@@ -1,0 +1,23 @@
+// Each file in this folder is compiled with one instruction set's flags and exports only constant tables.
+//
+// The linker keeps one copy of any inline function or template that several files instantiate, and might keep the
+// AVX-512 one. So all that these files include lives in an unnamed namespace, and they use nothing from the C++
+// standard library. Planning and threads, which do, are compiled for the baseline CPU.
+#pragma once
+
+#include "anyreel.h"
+#include "attention/ops.h"
+#include "cpu.h"
+
+namespace anyreel {
+
+struct InstructionSet {
+    const char* name;
+    CpuFeature needs;
+    const AttentionOps* attention[ANYREEL_DTYPES];
+};
+
+extern const InstructionSet kAvx512Bf16, kAvx512, kAvx2, kNeon;
+extern const AttentionOps kAvx512Attention;  // also serves avx512_bf16's fp32 inputs
+
+}  // namespace anyreel

@@ -1,0 +1,45 @@
+// The few things that compilers spell differently.
+#pragma once
+
+#if defined(__GNUC__) || defined(__clang__)
+#define ANYREEL_INLINE inline __attribute__((always_inline))
+#define ANYREEL_LEAF __attribute__((flatten, noinline))  // all registers to itself, all its lambdas inlined
+#define ANYREEL_UNROLL_TWICE _Pragma("GCC unroll 2")
+#else
+#define ANYREEL_INLINE __forceinline
+#define ANYREEL_LEAF __declspec(noinline)
+#define ANYREEL_UNROLL_TWICE
+#endif
+
+namespace anyreel {
+namespace {
+
+template <int N>
+struct Constant {
+    static constexpr int value = N;
+    constexpr operator int() const { return N; }
+};
+
+// f(0) ... f(N - 1) as straight-line code, so that arrays indexed by the argument can live in registers.
+template <int N, class Function>
+ANYREEL_INLINE void unroll(const Function& f) {
+    if constexpr (N > 0) {
+        unroll<N - 1>(f);
+        f(Constant<N - 1>());
+    }
+}
+
+// f(Constant<n>()) for an n in 1..Max that is known only at run time.
+template <int Max, class Function>
+ANYREEL_INLINE void with_constant(int n, const Function& f) {
+    if constexpr (Max > 1) {
+        if (n < Max) return with_constant<Max - 1>(n, f);
+    }
+    f(Constant<Max>());
+}
+
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int parts(int total, int part) { return (total + part - 1) / part; }
+
+}  // namespace
+}  // namespace anyreel

@@ -1,0 +1,31 @@
+#pragma once
+
+// GCC 12 warns about the deliberately undefined operands in its own AVX-512 header.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#else
+#include <immintrin.h>
+#endif
+
+namespace anyreel {
+namespace {
+
+struct X86 {
+    static void prefetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T1); }
+
+    // Large logits make denormal weights, and many x86 cores take over a hundred cycles for each.
+    class FlushDenormals {
+        const unsigned saved_ = _mm_getcsr();
+
+    public:
+        FlushDenormals() { _mm_setcsr(saved_ | 0x8040); }
+        ~FlushDenormals() { _mm_setcsr(saved_); }
+    };
+};
+
+}  // namespace
+}  // namespace anyreel

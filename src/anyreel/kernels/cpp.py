@@ -1,0 +1,102 @@
+"""The CPU kernel in C++: which instruction set it uses, and which problems it leaves to SDPA."""
+
+import logging
+from functools import cache
+
+from torch import Tensor
+
+from anyreel import env
+from anyreel.errors import SettingsError, suggest
+from anyreel.kernels import cpp_abi as abi
+from anyreel.kernels.cpp_library import CppUnavailableError, Library, load_library, self_check
+from anyreel.kernels.protocol import Kernel, Needs, Unavailable
+from anyreel.kernels.registry import AttentionProblem
+from anyreel.kernels.tables import BlockTable
+
+logger = logging.getLogger(__name__)
+
+INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "neon")
+_VARIABLE = "ANYREEL_CPU_ISA"
+
+
+def choose_isa(library: Library, forced: str | None = None) -> str:
+    """The instruction set named by `forced` or by ANYREEL_CPU_ISA, or else the fastest that works here."""
+    name = (forced or env.read(_VARIABLE) or "auto").lower()
+    if name == "auto":
+        return _fastest_isa(library)
+    source = "The instruction set" if forced else _VARIABLE
+    if name not in INSTRUCTION_SETS:
+        raise SettingsError(f"{source} cannot be {name!r}. {suggest(name, ('auto', *INSTRUCTION_SETS))}")
+    if name not in library.supported:
+        lacking = "this CPU" if name in library.built else "this build of anyreel"
+        choices = ", ".join(("auto", *library.supported))
+        raise SettingsError(f"{source} is {name}, which {lacking} lacks. Choose from: {choices}.")
+    if failure := self_check(library, name):
+        raise SettingsError(f"{source} is {name}, but {failure}. Choose auto.")
+    return name
+
+
+@cache
+def _fastest_isa(library: Library) -> str:
+    failures = []
+    for name in library.supported:
+        if name == "avx512_bf16" and library.cpu_has_amx:  # on these cores vdpbf16ps is slower than fp32 arithmetic
+            continue
+        if (failure := self_check(library, name)) is None:
+            return name
+        logger.warning("The cpp attention kernel will not use %s: %s.", name, failure)
+        failures.append(failure)
+    if failures:
+        raise CppUnavailableError("; ".join(failures), "reinstall anyreel with another compiler, named in CXX")
+    raise CppUnavailableError("this CPU lacks AVX2 with FMA", "use a newer CPU, or pass its features on to this VM")
+
+
+class CppKernel(Kernel):
+    needs = Needs(
+        device_types=("cpu",),
+        dtypes=abi.DTYPES,
+        head_dims=range(1, abi.MAX_HEAD_DIM + 1),
+        features=("table", "key_bias", "lse"),
+    )
+
+    def __init__(self, isa: str | None = None) -> None:
+        self._forced = isa
+
+    def isa(self) -> str:
+        return choose_isa(load_library(), self._forced)
+
+    def unavailable(self, device: str) -> Unavailable | None:
+        """A forced instruction set that cannot be used is the user's mistake: that raises, and `auto` stops too."""
+        try:
+            self.isa()
+        except CppUnavailableError as error:
+            return error.why
+        return None
+
+    def variant(self, problem: AttentionProblem) -> str:
+        isa = self.isa()
+        return "avx512" if isa == "avx512_bf16" and problem.dtype == "float32" else isa
+
+    def slower_than_sdpa(self, problem: AttentionProblem) -> str | None:
+        if problem.dtype == "bfloat16" and load_library().cpu_has_amx:
+            return "SDPA uses this CPU's AMX units for bfloat16"
+        return None
+
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        key_bias: Tensor | None,
+        table: BlockTable | None,
+        precision: str,
+        return_lse: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        return load_library().attention(
+            self.isa(), q, k, v, scale=scale, key_bias=key_bias, table=table, return_lse=return_lse
+        )
+
+
+KERNEL = CppKernel()

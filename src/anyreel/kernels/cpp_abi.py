@@ -1,0 +1,50 @@
+"""The C interface of the compiled kernels: a mirror of csrc/anyreel.h."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
+
+VERSION = 1
+MAX_HEAD_DIM = 256
+DTYPES = ("float32", "bfloat16")
+OK, PAUSED, OUT_OF_MEMORY, INVALID_ARGUMENT = range(4)
+
+TABLE_ARRAYS = ("query_blocks", "key_blocks", "selected", "counts", "query_rows", "key_rows")
+
+
+def _fields(kind: type, *names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names]
+
+
+class Tokens(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "batch_stride", "token_stride", "head_stride", "dim_stride"))
+
+
+class PerHead(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "batch_stride", "head_stride"))
+
+
+class Attention(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "isa", "dtype", "threads"),
+        ("parallel", c_void_p),
+        *_fields(c_int64, "batch", "heads", "queries", "keys", "head_dim"),
+        ("scale", c_double),
+        *_fields(Tokens, "q", "k", "v"),
+        ("key_bias", PerHead),
+        *_fields(c_int64, "sparse", "query_block_count", "key_block_count", "width"),
+        *_fields(PerHead, *TABLE_ARRAYS),
+        *_fields(c_void_p, "out", "lse"),
+    )
+
+
+def declare(library: ctypes.CDLL) -> None:
+    """Give the functions their signatures. Check `anyreel_abi_version()` first."""
+    for function, result, arguments in (
+        (library.anyreel_isa_name, c_char_p, [c_int]),
+        (library.anyreel_isa_supported, c_int, [c_int]),
+        (library.anyreel_cpu_has_amx, c_int, []),
+        (library.anyreel_attention_run, c_int, [POINTER(Attention), c_double, POINTER(c_void_p)]),
+        (library.anyreel_attention_free, None, [c_void_p]),
+        (library.anyreel_peak_loop, c_double, [c_int, c_int, c_int64]),
+    ):
+        function.restype, function.argtypes = result, arguments

@@ -1,0 +1,161 @@
+"""Finding and calling the compiled kernels."""
+
+import ctypes
+import math
+import sys
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from anyreel import kernels
+from anyreel.errors import UnsupportedError
+from anyreel.kernels import cpp_abi as abi
+from anyreel.kernels.cpp_threads import openmp_entry
+from anyreel.kernels.protocol import Unavailable
+from anyreel.kernels.tables import BlockTable
+
+_FILE_NAME = "libanyreel.dll" if sys.platform == "win32" else "libanyreel.so"
+_REINSTALL = "reinstall anyreel with pip's --force-reinstall --no-deps --no-cache-dir"
+_SLICE_SECONDS = 0.25  # Python handles Ctrl-C only between calls
+
+
+class CppUnavailableError(UnsupportedError):
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason, fix)
+        self.why = Unavailable(reason, fix)
+
+    def __str__(self) -> str:
+        return f"The cpp attention kernel cannot run here: {self.why.reason} ({self.why.fix})."
+
+
+class Library:
+    """One build of csrc/."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._c = ctypes.CDLL(str(path))
+            version = self._c.anyreel_abi_version()
+        except (OSError, AttributeError) as error:
+            raise CppUnavailableError(f"its library does not load: {error}", _REINSTALL) from error
+        if version != abi.VERSION:
+            raise CppUnavailableError(f"{path} has interface version {version}, not {abi.VERSION}", _REINSTALL)
+        abi.declare(self._c)
+
+        self.built: list[str] = []  # instruction sets, widest first
+        while name := self._c.anyreel_isa_name(len(self.built)):
+            self.built.append(name.decode())
+        self.supported = [name for index, name in enumerate(self.built) if self._c.anyreel_isa_supported(index)]
+        self.cpu_has_amx = bool(self._c.anyreel_cpu_has_amx())
+
+    def peak_loop(self, isa: str, dtype: str, iterations: int) -> float:
+        """Run the multiply-add that attention uses, on registers alone. Returns the number of operations."""
+        return float(self._c.anyreel_peak_loop(self.built.index(isa), abi.DTYPES.index(dtype), iterations))
+
+    def attention(
+        self,
+        isa: str,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        key_bias: Tensor | None = None,
+        table: BlockTable | None = None,
+        return_lse: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`Kernel.run`, and like it trusts its arguments."""
+        batch, queries, heads, head_dim = q.shape
+        rows = queries if table is None else table.output_rows(queries)
+        out = q.new_empty(batch, rows, heads, head_dim)
+        lse = q.new_empty(batch, rows, heads, dtype=torch.float32) if return_lse else None
+        # These names keep any copy alive during the call. A lazily negated view's memory holds the wrong sign.
+        q, k, v = q.resolve_neg(), k.resolve_neg(), v.resolve_neg()
+        key_bias = None if key_bias is None else key_bias.resolve_neg().contiguous()
+        self._run(describe(self.built.index(isa), q, k, v, scale, key_bias, table, out, lse))
+        return out, lse
+
+    def _run(self, problem: abi.Attention) -> None:
+        job = ctypes.c_void_p()
+        try:
+            status = abi.PAUSED
+            while status == abi.PAUSED:
+                status = self._c.anyreel_attention_run(problem, _SLICE_SECONDS, job)
+        finally:
+            self._c.anyreel_attention_free(job)
+        if status == abi.OK:
+            return
+        size = f"{problem.queries:,} queries and {problem.keys:,} keys of size {problem.head_dim}"
+        if status == abi.OUT_OF_MEMORY:
+            raise MemoryError(f"Out of memory for attention over {size}. Free some memory, or use fewer tokens.")
+        raise UnsupportedError(f"The cpp attention kernel cannot take {size} on {self.built[problem.isa]} here.")
+
+
+def describe(
+    isa: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    key_bias: Tensor | None,
+    table: BlockTable | None,
+    out: Tensor,
+    lse: Tensor | None,
+) -> abi.Attention:
+    """The problem as the library reads it. It points into the tensors, and does not keep them alive."""
+    batch, rows, heads, head_dim = out.shape
+    dtype = abi.DTYPES.index(str(q.dtype).removeprefix("torch."))
+    problem = abi.Attention(isa, dtype, torch.get_num_threads(), openmp_entry(), batch, heads, rows, k.shape[1])
+    problem.head_dim, problem.scale = head_dim, scale
+    problem.q, problem.k, problem.v = (abi.Tokens(x.data_ptr(), *x.stride()) for x in (q, k, v))
+    problem.out = out.data_ptr()
+    if lse is not None:
+        problem.lse = lse.data_ptr()
+    if key_bias is not None:
+        problem.key_bias = _per_head(key_bias)
+    if table is not None:
+        problem.sparse = True
+        problem.query_block_count, problem.width = table.selected.shape[2:]
+        problem.key_block_count = table.key_blocks.shape[2]
+        if table.key_rows is not None:
+            problem.keys = table.key_rows.shape[2]
+        for name in abi.TABLE_ARRAYS:
+            if (array := getattr(table, name)) is not None:
+                setattr(problem, name, _per_head(array))
+    return problem
+
+
+def _per_head(array: Tensor) -> abi.PerHead:
+    return abi.PerHead(array.data_ptr(), *(array.stride(axis) if array.shape[axis] > 1 else 0 for axis in (0, 1)))
+
+
+@cache
+def load_library() -> Library:
+    """The installed library, or a CppUnavailableError. An editable install keeps it apart from the Python files."""
+    folders = [Path(folder) / "lib" for folder in kernels.__path__]
+    for folder in folders:
+        if (folder / _FILE_NAME).exists():
+            return Library(folder / _FILE_NAME)
+    logs = [log for folder in folders if (log := folder / "build-failed.log").exists()]
+    reason = f"it did not compile when anyreel was installed, as {logs[0]} shows" if logs else "it was never compiled"
+    raise CppUnavailableError(reason, f"install a C++17 compiler (GCC, Clang or MSVC), then {_REINSTALL}")
+
+
+@cache
+def self_check(library: Library, isa: str) -> str | None:
+    """How an instruction set gets a tiny problem wrong, if it does. Compilers and CPUs vary more than tests can."""
+    queries, keys, head_dim = 81, 141, 75  # whole and partial strips, tiles and panels
+    generator = torch.Generator(device="cpu").manual_seed(0)
+    inputs = torch.randn(1, queries + 2 * keys, 1, head_dim, generator=generator, dtype=torch.float32, device="cpu")
+    inputs = inputs.bfloat16()
+    q, k, v = inputs[0, :, 0].double().split([queries, keys, keys])
+    # NumPy, so that no torch operation here is large enough to start OpenMP, which hangs in a forked process.
+    weights = math.e ** (q.numpy() @ k.numpy().T / 8)
+    expected = weights @ v.numpy() / weights.sum(-1, keepdims=True)
+    for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 2e-2)):
+        out, _ = library.attention(isa, *inputs.to(dtype).split([queries, keys, keys], 1), scale=1 / 8)
+        error = abs(out[0, :, 0].double().numpy() - expected).max()
+        if not error <= tolerance:
+            return f"its {isa} code failed a self-check, with an error of {error:.1e} in {dtype}"
+    return None
