@@ -3,14 +3,17 @@
 import importlib
 import importlib.util
 import logging
+import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, cast
 
 import torch
 
 from anyreel import env
+from anyreel.errors import SettingsError
 from anyreel.platforms import host
 from anyreel.platforms.device import Device
 from anyreel.platforms.facts import Collectives, Defaults, Detection, DtypeChoice, Memory, Properties, Support
@@ -26,10 +29,12 @@ class Platform:
     title: ClassVar[str]  # For messages.
     device_type: ClassVar[str]  # As in `torch.device`.
     package: ClassVar[str | None] = None  # The import that adds the device to torch, where torch has not built it in.
+    build_attribute: ClassVar[str | None] = None  # The runtime's version is this attribute of `torch.version`.
     install_hint: ClassVar[str] = "Install the vendor's build of torch."
     visibility_variables: ClassVar[tuple[str, ...]] = ()  # The first that is set applies.
     toolkit_variables: ClassVar[tuple[str, ...]] = ()
     toolkit_default: ClassVar[str | None] = None
+    driver_version_file: ClassVar[str | None] = None
     default_collectives: ClassVar[Collectives] = Collectives(backend="gloo", library="Gloo", through_host=True)
     ray_resource: ClassVar[str | None] = None
     compile_backend: ClassVar[str] = "inductor"
@@ -75,20 +80,22 @@ class Platform:
         if not self.is_installed():
             missing = f"{self.package} is not installed" if self.package else f"This torch lacks {self.title} support"
             return Detection(reason=f"{missing}.", fix=self.install_hint, installed=False)
-        if self.visible_entries() == []:
+        entries = self.visible_entries()
+        if entries == []:
             return Detection(
                 reason=f"{self._visibility()} hides every {self.title} device.", fix="Unset or correct it."
             )
         if self.package:
             importlib.import_module(self.package)
-        return self.probe()
+        found = self.probe()
+        # Not every vendor's count heeds every variable that its runtime does.
+        return replace(found, count=min(found.count, len(entries))) if entries else found
 
     def is_installed(self) -> bool:
         """Whether the software is there, judged without importing it."""
         if self.package:
             return importlib.util.find_spec(self.package.partition(".")[0]) is not None
-        built_for = torch.accelerator.current_accelerator()
-        return built_for is not None and built_for.type == self.device_type
+        return self.runtime_version() is not None
 
     def probe(self) -> Detection:
         """Count the devices, once the software has loaded."""
@@ -127,10 +134,25 @@ class Platform:
         return Properties(name=self.module.get_device_name(index), supports=Support())
 
     def runtime_version(self) -> str | None:
-        return getattr(torch.version, self.device_type, None)
+        if version := getattr(torch.version, self.build_attribute or "", None):
+            return str(version)
+        version = getattr(sys.modules.get(self.package or ""), "__version__", None)
+        return f"{self.package} {version}" if version else None
 
     def driver_version(self) -> str | None:
-        return None
+        if self.driver_version_file is None:
+            return None
+        try:
+            return Path(self.driver_version_file).read_text().partition("\n")[0].removeprefix("Version=")
+        except OSError:
+            return None
+
+    def toolkit(self) -> Path | None:
+        """The vendor's toolkit: the folder that a variable names, present or not, or else the usual one if present."""
+        for variable in self.toolkit_variables:
+            if folder := env.read(variable):
+                return Path(folder)
+        return Path(self.toolkit_default) if self.toolkit_default and Path(self.toolkit_default).is_dir() else None
 
     def links(self) -> list[tuple[int, int]]:
         """The pairs of devices that NVLink joins."""
@@ -147,7 +169,11 @@ class Platform:
 
     def collectives(self) -> Collectives:
         path = env.read("ANYREEL_COLLECTIVE_LIBRARY")
-        return replace(self.default_collectives, library_path=path) if path else self.default_collectives
+        if path is None:
+            return self.default_collectives
+        if not Path(path).is_file():
+            raise SettingsError(f"ANYREEL_COLLECTIVE_LIBRARY={path} is not a file. Name the library, or unset it.")
+        return replace(self.default_collectives, library_path=path)
 
     # Policy.
 
@@ -215,6 +241,8 @@ class Platform:
             device.synchronize()
 
     def current_stream(self, device: Device) -> torch.Stream:
+        if self.package:  # A plug-in need not serve `torch.accelerator`.
+            return cast(torch.Stream, self.module.current_stream(device.index))
         # One call into C++, where the vendor modules build a Python object each time. A cache could go stale.
         return torch.accelerator.current_stream(device.index)
 

@@ -10,7 +10,7 @@ from anyreel import env
 from anyreel.platforms import nvml
 from anyreel.platforms.base import Platform
 from anyreel.platforms.device import Device
-from anyreel.platforms.facts import Capability, Collectives, Detection, Properties, Support
+from anyreel.platforms.facts import PORTABLE_QUANTIZATIONS, Capability, Collectives, Detection, Properties, Support
 from anyreel.platforms.visibility import ordinals_or_uuids
 
 # Each generation's first capability, newest first. A later card is not passed off as the newest known.
@@ -31,6 +31,7 @@ class CudaPlatform(Platform):
     name = "cuda"
     title = "CUDA"
     device_type = "cuda"
+    build_attribute = "cuda"
     install_hint = "For an NVIDIA GPU, install a CUDA build of torch."
     visibility_variables = ("CUDA_VISIBLE_DEVICES",)
     toolkit_variables = ("CUDA_HOME", "CUDA_PATH")
@@ -38,9 +39,6 @@ class CudaPlatform(Platform):
     default_collectives = Collectives(backend="nccl", library="NCCL", library_path="libnccl.so.2")
     ray_resource = "GPU"
     prefers_channels_last = True
-
-    def is_installed(self) -> bool:
-        return torch.version.cuda is not None
 
     def parse_visibility(self, value: str) -> list[str] | None:
         return ordinals_or_uuids(value)
@@ -62,6 +60,7 @@ class CudaPlatform(Platform):
     def properties(self, index: int) -> Properties:
         raw = self.module.get_device_properties(index)
         capability = Capability(raw.major, raw.minor)
+        fp8, fp4 = capability >= (8, 9), capability >= (10, 0)
         entry = (self.visible_entries() or [])[index : index + 1]
         return Properties(
             name=raw.name,
@@ -74,8 +73,9 @@ class CudaPlatform(Platform):
             supports=Support(
                 bf16=capability >= (8, 0),
                 fp16=capability >= (6, 0) and capability != (6, 1),  # 6.1 runs fp16 at 1/64 of its fp32 rate.
-                fp8=capability >= (8, 9),
-                fp4=capability >= (10, 0),
+                fp8=fp8,
+                fp4=fp4,
+                quantizations=PORTABLE_QUANTIZATIONS.union(["fp8"] if fp8 else [], ["nvfp4"] if fp4 else []),
             ),
         )
 

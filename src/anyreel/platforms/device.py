@@ -30,7 +30,8 @@ class Device:
         self._streams: dict[str, torch.Stream] = {}
 
     def __str__(self) -> str:
-        return str(self.torch_device)
+        kind = self.platform.device_type
+        return kind if kind == "cpu" else f"{kind}:{self.index}"
 
     def __repr__(self) -> str:
         return f"<Device {self.platform.name}:{self.index}>"
@@ -43,7 +44,7 @@ class Device:
     def properties(self) -> Properties:
         try:
             return self.platform.properties(self.index)
-        except RuntimeError as error:
+        except (RuntimeError, AssertionError) as error:  # torch asserts where a runtime is broken.
             raise UnsupportedError(
                 f"{self} was detected but does not answer: {error}\n"
                 "Check its driver with `anyreel doctor`, or choose device='cpu'."

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+# Integer weights can always be widened as they are used, so they need no special hardware.
+PORTABLE_QUANTIZATIONS = frozenset({"int8", "int4", "gguf"})
+
 
 class Capability(NamedTuple):
     """A compute capability. It compares as a tuple, so `capability >= (8, 0)` works and 10.0 is above 9.0."""
@@ -29,17 +32,12 @@ class Support:
     autocast: bool = True
     pinned_memory: bool = True
     streams: bool = True
+    quantizations: frozenset[str] = PORTABLE_QUANTIZATIONS
 
     @property
     def async_output(self) -> bool:
         """Whether a result can be copied to the host while the device goes on computing."""
         return self.streams and self.pinned_memory
-
-    @property
-    def quantizations(self) -> frozenset[str]:
-        """The weight formats that can run. Integer formats need no special hardware."""
-        formats = {"int8": True, "int4": True, "gguf": True, "fp8": self.fp8, "nvfp4": self.fp4}
-        return frozenset(name for name, runs in formats.items() if runs)
 
 
 @dataclass(frozen=True, kw_only=True)

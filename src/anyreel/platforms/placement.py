@@ -8,7 +8,7 @@ from itertools import cycle
 
 import torch
 
-from anyreel.errors import SettingsError, UnsupportedError, suggest
+from anyreel.errors import SettingsError, UnsupportedError
 from anyreel.platforms import registry
 from anyreel.platforms.base import Platform
 from anyreel.platforms.device import Device
@@ -41,7 +41,7 @@ def resolve_device(device: DeviceLike = None) -> Device:
 def device_for_rank(local_rank: int, devices: Iterable[DeviceLike] | None = None) -> Device:
     """The device of a rank on this machine. Ranks share a CPU, but each needs an accelerator of its own."""
     candidates = _candidates(devices)
-    if local_rank >= 0 and all(device.torch_device.type == "cpu" for device in candidates):
+    if local_rank >= 0 and all(device.platform.device_type == "cpu" for device in candidates):
         return candidates[local_rank % len(candidates)]
     if not 0 <= local_rank < len(candidates):
         raise SettingsError(
@@ -83,11 +83,10 @@ def _parse(device: object) -> tuple[str | None, int]:
 
 def _platform_of(kind: str, device: object) -> Platform:
     """Two platforms may share a device type: "cuda" also means ROCm, as it does to torch."""
-    platforms = registry.all_platforms()
-    matches = [platform for platform in platforms if kind in (platform.name, platform.device_type)]
+    matches = [platform for platform in registry.all_platforms() if kind in (platform.name, platform.device_type)]
     if not matches:
-        known = {"auto", *(name for platform in platforms for name in (platform.name, platform.device_type))}
-        raise SettingsError(f"{device!r} is not a known device. {suggest(kind, known)}")
+        present = dict.fromkeys(str(found) for platform in registry.all_platforms() for found in platform.devices())
+        raise SettingsError(f"{str(device)!r} is not a known device. Choose from: auto, {', '.join(present)}.")
     if (forced := registry.forced()) in matches:
         matches = [forced]
     for platform in matches:

@@ -6,14 +6,31 @@ from importlib.metadata import EntryPoint, entry_points
 
 from anyreel import env
 from anyreel.errors import SettingsError, UnsupportedError, suggest
+from anyreel.platforms.ascend import AscendPlatform
 from anyreel.platforms.base import Platform
 from anyreel.platforms.cpu import CpuPlatform
 from anyreel.platforms.cuda import CudaPlatform
 from anyreel.platforms.facts import Detection
+from anyreel.platforms.hpu import HpuPlatform
+from anyreel.platforms.mps import MpsPlatform
+from anyreel.platforms.musa import MusaPlatform
+from anyreel.platforms.rocm import RocmPlatform
+from anyreel.platforms.tpu import TpuPlatform
+from anyreel.platforms.xpu import XpuPlatform
 
 logger = logging.getLogger(__name__)
 
-_BUILT_IN = (CudaPlatform, CpuPlatform)
+_BUILT_IN = (
+    CudaPlatform,
+    RocmPlatform,
+    XpuPlatform,
+    MpsPlatform,
+    AscendPlatform,
+    MusaPlatform,
+    TpuPlatform,
+    HpuPlatform,
+    CpuPlatform,
+)
 
 
 def all_platforms() -> tuple[Platform, ...]:

@@ -12,9 +12,8 @@ def leading_ordinals(value: str) -> list[str]:
 
 def ordinals_or_uuids(value: str) -> list[str]:
     """The first entry decides whether all are ordinals, GPU UUIDs or MIG UUIDs."""
-    for prefix in ("GPU-", "MIG-"):
-        if value.startswith(prefix):
-            return _unless_repeated(list(takewhile(lambda entry: entry[:4] == value[:4], value.split(","))))
+    if value.startswith(("GPU-", "MIG-")):
+        return _unless_repeated(list(takewhile(lambda entry: entry[:4] == value[:4], value.split(","))))
     return leading_ordinals(value)
 
 

@@ -1,0 +1,155 @@
+"""Collects what `anyreel doctor` reports. A part that fails is itself a finding, and the rest is still collected."""
+
+import math
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING, Any
+
+from anyreel import env
+from anyreel.cli.packages import explain, package_statuses
+from anyreel.cli.redaction import redact, redact_variable
+from anyreel.errors import AnyreelError
+
+if TYPE_CHECKING:
+    from anyreel.platforms import Device, Platform
+
+Report = dict[str, Any]
+
+_FORMAT_VERSION = 1
+# The relative error allowed to a self-test: several times the rounding of its coarsest format.
+_TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2, "int8": 5e-2, "fp8": 1.5e-1, "fp4": 4e-1}
+_TUNING_VARIABLES = ("CUDA_DEVICE_ORDER", "OMP_NUM_THREADS", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
+
+def collect() -> Report:
+    """The report, fit for JSON and free of secrets. Its `problems` are what would stop or spoil a run."""
+    report: Report = {
+        "version": _FORMAT_VERSION,
+        "anyreel": _own_version(),
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "torch": None,
+        "host": None,
+        "platform": None,
+        "platforms": [],
+        "devices": [],
+        "kernels": [],
+        "packages": [],
+        "variables": env.anyreel_variables(),
+        "cautions": [],
+        "problems": [],
+    }
+    if _import_torch(report):
+        with _noting(report, "the host"):
+            report["host"] = _host()
+        with _noting(report, "the platform"):
+            _add_platforms(report)
+        with _noting(report, "the packages"):
+            report["packages"] = package_statuses()
+    report["variables"] = {name: redact_variable(name, value) for name, value in report["variables"].items()}
+    return dict(redact(report))
+
+
+@contextmanager
+def _noting(report: Report, subject: str) -> Iterator[None]:
+    try:
+        yield
+    except AnyreelError as error:
+        report["problems"].append(str(error))
+    except Exception as error:
+        report["problems"].append(f"Examining {subject} failed. {explain(error)}")
+
+
+def _own_version() -> str | None:
+    try:
+        return metadata.version("anyreel")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _import_torch(report: Report) -> bool:
+    try:
+        report["torch"] = str(import_module("torch").__version__)
+    except Exception as error:
+        # torch imports the vendors' plug-ins itself, so one without its runtime takes torch down with it.
+        from_plugin = "TORCH_DEVICE_BACKEND_AUTOLOAD" in str(error)
+        fix = "Install that plug-in's runtime, or uninstall the plug-in." if from_plugin else "Reinstall torch."
+        report["problems"].append(f"torch cannot be imported. {explain(error)}. {fix}")
+        return False
+    return True
+
+
+def _host() -> Report:
+    import torch
+
+    from anyreel.platforms import cgroups, cpu_info, host
+
+    cpu, memory, bound = cpu_info(), host.memory(), cgroups.memory_bound()
+    return asdict(cpu) | {
+        "flags": sorted(cpu.flags),
+        "threads": min(cpu.threads, torch.get_num_threads()),
+        "torch_instruction_set": torch.backends.cpu.get_cpu_capability(),
+        "memory_total": memory.total,
+        "memory_free": memory.free,
+        "memory_limit": bound.limit if bound else None,
+    }
+
+
+def _add_platforms(report: Report) -> None:
+    from anyreel import platforms
+
+    names = list(_TUNING_VARIABLES)
+    for candidate in platforms.all_platforms():
+        toolkit = candidate.toolkit()
+        folder = {"path": str(toolkit), "exists": toolkit.is_dir()} if toolkit else None
+        report["platforms"].append({"name": candidate.name, **asdict(candidate.detect()), "toolkit": folder})
+        names += candidate.visibility_variables
+    report["variables"] |= {name: value for name in names if (value := env.raw(name)) is not None}
+
+    current = platforms.current()
+    if reason := platforms.fallback_reason():
+        report["cautions"].append(f"Runs use the CPU. {reason}")
+    report["cautions"] += current.cautions()
+    models: dict[str, Device] = {}
+    for device in current.devices():
+        with _noting(report, str(device)):
+            report["devices"].append(device.describe())
+            models.setdefault(device.name, device)
+    for device in models.values():
+        with _noting(report, f"the kernels of {device}"):
+            _add_kernels(report, device)
+    report["platform"] = _platform(current)
+
+
+def _platform(current: "Platform") -> Report:
+    return {
+        "name": current.name,
+        "collectives": asdict(current.collectives()),
+        "compile_backend": current.compile_backend,
+        "nvlink": current.links(),
+    }
+
+
+def _add_kernels(report: Report, device: "Device") -> None:
+    from anyreel import kernels
+    from anyreel.kernels.selection import load_kernel
+
+    for status in kernels.kernel_statuses(device.torch_device):
+        entry = {"device": str(device), **asdict(status), "self_test": None}
+        report["kernels"].append(entry)
+        if not status.usable:
+            continue
+        needs = load_kernel(status.name).needs
+        tolerance = _TOLERANCES[needs.dtypes[0] if needs.precisions[0] == "native" else needs.precisions[0]]
+        entry["self_test"] = test = {"passed": False, "error": None, "tolerance": tolerance}
+        with _noting(report, f"the {status.name} kernel on {device}"):
+            error = kernels.self_test(status.name, device.torch_device)
+            test.update(passed=error <= tolerance, error=error if math.isfinite(error) else None)
+            if not test["passed"]:
+                report["problems"].append(
+                    f"The {status.name} kernel is wrong on {device}: its error is {error:.1e}, above {tolerance:.0e}. "
+                    "Choose another with attention_kernel, and report this."
+                )
