@@ -1,0 +1,1 @@
+"""Measures what an approximation does to a video. See docs/quality.md."""
