@@ -11,6 +11,9 @@ from anyreel.kernels.registry import KERNELS, AttentionProblem, check_kernel
 from anyreel.kernels.selection import load_kernel, unavailability
 from anyreel.kernels.tables import BlockTable
 
+# By precision, or at native precision by dtype.
+_TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2, "int8": 0.05, "fp8": 0.1, "fp4": 0.25}
+
 
 @dataclass(frozen=True)
 class KernelStatus:
@@ -19,6 +22,7 @@ class KernelStatus:
     variant: str = ""
     reason: str | None = None
     fix: str | None = None
+    tolerance: float = 0.0  # the most that `self_test` gives where the kernel works
 
 
 def kernel_statuses(device: str | torch.device) -> list[KernelStatus]:
@@ -31,7 +35,9 @@ def kernel_statuses(device: str | torch.device) -> list[KernelStatus]:
         if missing := unavailability(name, str(device)):
             statuses.append(KernelStatus(name, False, reason=missing.reason, fix=missing.fix))
         else:
-            statuses.append(KernelStatus(name, True, kernel.variant(_tiny_problem(name, str(device)))))
+            problem = _tiny_problem(name, str(device))
+            tolerance = _TOLERANCES[problem.dtype if problem.precision == "native" else problem.precision]
+            statuses.append(KernelStatus(name, True, kernel.variant(problem), tolerance=tolerance))
     return statuses
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anyreel.errors import SettingsError
-from anyreel.kernels.registry import AttentionProblem
+from anyreel.kernels.registry import AttentionProblem, check_precision
 from anyreel.kernels.selection import load_kernel, select_kernel
 from anyreel.kernels.tables import BlockTable
 from anyreel.kernels.usage import ACTIVE
@@ -30,6 +30,14 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise SettingsError(f"q, k and v must be on one device, not {q.device}, {k.device} and {v.device}.")
 
 
+def checked_scale(scale: float | None, head_dim: int) -> float:
+    if scale is None:
+        return 1 / math.sqrt(head_dim)
+    if isinstance(scale, str) or not math.isfinite(scale):
+        raise SettingsError(f"scale must be a finite number, not {scale!r}.")
+    return float(scale)
+
+
 def run_kernel(
     q: Tensor,
     k: Tensor,
@@ -46,9 +54,7 @@ def run_kernel(
     """Attention as `Kernel.run` defines it. `scale` defaults to head_dim^-½; `method` only labels the recording."""
     check_inputs(q, k, v)
     (batch, queries, heads, head_dim), keys, device = q.shape, k.shape[1], q.device
-    scale = head_dim**-0.5 if scale is None else float(scale)
-    if not math.isfinite(scale):
-        raise SettingsError(f"scale must be a finite number, not {scale}.")
+    scale, precision = checked_scale(scale, head_dim), check_precision(precision)
     if key_bias is not None:
         _check_bias(key_bias, batch, heads, keys, device)
     if table is not None:

@@ -6,7 +6,6 @@ sees, so that a few large operations do the work and memory stays linear in toke
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from anyreel.kernels.numerics import widened, without_autocast
 from anyreel.kernels.protocol import Kernel, Needs
 from anyreel.kernels.registry import FEATURES
 from anyreel.kernels.sdpa import fused_attention
@@ -62,17 +62,6 @@ def _explicit_tiles(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float)
     weights = scores.sub_(peak.masked_fill(blind, 0)).exp_()
     total = weights.sum(-1, keepdim=True).masked_fill(blind, 1)
     return weights @ widened(v) / total, (peak + total.log())[..., 0]
-
-
-def widened(x: Tensor) -> Tensor:
-    """In float32 at least."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """Keeps a caller's autocast from narrowing products that are meant to be float32."""
-    narrowing = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if narrowing else nullcontext()
 
 
 def tiled_attention(

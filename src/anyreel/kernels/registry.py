@@ -11,6 +11,7 @@ KERNELS: dict[str, str] = {
     "cpp": "anyreel.kernels.cpp:KERNEL",
     "sdpa": "anyreel.kernels.sdpa:KERNEL",
     "portable": "anyreel.kernels.portable:KERNEL",
+    "nvfp4_emulation": "anyreel.kernels.nvfp4:KERNEL",
 }
 
 PRECISIONS = ("native", "int8", "fp8", "fp4")

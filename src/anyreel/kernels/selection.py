@@ -63,8 +63,9 @@ def _remedy(problem: AttentionProblem) -> str:
     def able(problem: AttentionProblem) -> str:
         return ", ".join(name for name in KERNELS if _obstacle(name, problem) is None)
 
+    remedies = []
     if names := able(problem):
-        return f"Kernels that can: {names}."
-    if names := able(problem._replace(precision="native")):
-        return f"Precision 'native' would work, on these kernels: {names}."
-    return "Use float32, bfloat16 or float16 inputs at precision 'native'."
+        remedies.append(f"Kernels that can, when named: {names}.")
+    if problem.precision != "native" and (names := able(problem._replace(precision="native"))):
+        remedies.append(f"Precision 'native' would work, on: {names}.")
+    return " ".join(remedies) or "Use float32, bfloat16 or float16 inputs at precision 'native'."

@@ -1,0 +1,66 @@
+"""Block-sparse attention that scores blocks along anti-diagonals, after SGLang's backend for Ascend."""
+
+import math
+from typing import ClassVar, Self
+
+import torch
+from pydantic import PositiveInt, model_validator
+from torch import Tensor
+from torch.nn.functional import pad
+
+from anyreel.attention.blocks import slices
+from anyreel.attention.call import Call, Result
+from anyreel.attention.method import DenseSteps, Method, Share
+from anyreel.attention.scoring import best, probabilities, product_dtype
+
+_FEWEST_BLOCKS = 10  # with fewer, nothing is skipped
+
+
+class BlockSparse(Method):
+    name: ClassVar[str] = "block_sparse"
+
+    sparsity: Share = 0.2  # the share of blocks that each block skips, before the first frame and last block are added
+    block: PositiveInt = 128
+    stride: PositiveInt = 8  # scoring samples one logit in this many
+    dense_steps: DenseSteps = 10
+
+    @model_validator(mode="after")
+    def _whole_groups(self) -> Self:
+        if self.block % self.stride:
+            raise ValueError(f"block ({self.block}) must be a multiple of stride ({self.stride})")
+        return self
+
+    def sparse(self, call: Call) -> Result:
+        blocks = call.layout.runs(self.block)
+        count = blocks.video
+        if count < _FEWEST_BLOCKS:
+            return call.run_dense()
+        batch, _, heads, _ = call.q.shape
+        visible = call.q.new_ones((), dtype=torch.bool) if call.visible is None else call.visible
+        visible = visible.expand(batch, heads, call.q.shape[1])[..., call.layout.video]
+        q, k = (x.detach()[:, call.layout.video].transpose(1, 2) for x in (call.q, call.k))
+        each_head = (
+            self._scores(q[i, h], k[i, h], visible[i, h], call.scale) for i in range(batch) for h in range(heads)
+        )
+        scores = torch.stack(list(each_head)).unflatten(0, (batch, heads))
+
+        mask = pad(best(scores[..., 1:-1], math.floor(count * (1 - self.sparsity)), ties=True), (1, 1), value=True)
+        first_frame = math.ceil(math.prod(call.layout.grid[1:]) / self.block)
+        mask[..., :first_frame, :] = mask[..., :first_frame] = True
+        return call.run_blocks(mask, blocks, blocks)
+
+    def _scores(self, q: Tensor, k: Tensor, visible: Tensor, scale: float) -> Tensor:
+        """One head's [blocks, blocks]. Missing tokens of the last group, and masked keys, count as zeros."""
+        tokens, head_dim = q.shape
+        dtype, padding, groups = product_dtype(q), -tokens % self.block, self.block // self.stride
+        # With a group's queries reversed, the sum along the anti-diagonal is one long dot product.
+        q = pad(q.to(dtype) * (scale / self.stride), (0, 0, 0, padding))
+        q = q.reshape(-1, self.stride, head_dim).flip(1).flatten(1)
+        k = pad(k.to(dtype) * visible[:, None], (0, 0, 0, padding)).reshape(q.shape)
+        hidden = ~pad(visible, (0, padding)).reshape(-1, self.stride).any(1)
+        sums = []
+        for part in slices(-(-tokens // self.stride), len(k), q.device, product=True):
+            logits = (q[part] @ k.T).float().masked_fill_(hidden, -math.inf)
+            sums.append(probabilities(logits).unflatten(1, (-1, groups)).sum(-1))
+        rows = torch.cat(sums)
+        return pad(rows, (0, 0, 0, len(q) - len(rows))).unflatten(0, (-1, groups)).sum(1)

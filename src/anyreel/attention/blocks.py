@@ -1,0 +1,157 @@
+"""Cutting a sequence into blocks. Tokens are never moved: a block lists rows, and the kernel gathers them."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from anyreel.errors import SettingsError
+
+Indices = NDArray[np.int64]
+
+# Elements in one temporary. A CPU wants them in its cache, an accelerator wants few launches.
+_CPU_ELEMENTS = 1 << 19
+_ACCELERATOR_ELEMENTS = 1 << 25
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """The video's blocks, then the text's, wherever the text lies. Tensors start with [batch|1, heads|1]."""
+
+    spans: Tensor  # int32 [.., blocks, 2]: (start, length) within `rows`
+    rows: Tensor | None  # int32 [.., n]: the tokens in block order; None where that is their own order
+    source: Tensor | None  # int64 [.., tokens]: the position in `rows` whose output each token takes
+    video: int  # the number of video blocks
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling(Blocks):
+    """Blocks that depend on the layout alone, and so are cached."""
+
+    members: Tensor  # int64 [blocks, slots]: each block's tokens, then padding
+    real: Tensor  # boolean [blocks, slots]: not padding
+    block_of: Tensor  # int64 [tokens]
+
+
+class Layout(NamedTuple):
+    """A sequence: a grid in raster order, with any text before or after it."""
+
+    grid: tuple[int, int, int]
+    text: tuple[int, ...]
+    device: torch.device
+
+    @classmethod
+    def of(cls, tokens: int, grid: Sequence[int] | None, text: Sequence[int], device: torch.device) -> "Layout":
+        cuts = _whole_numbers(text)
+        if cuts is None or len(cuts) == 1 or sorted((0, *cuts, tokens)) != [0, *cuts, tokens]:
+            raise SettingsError(
+                f"context.text must be (start, stop), ascending and within {tokens} tokens, not {text}."
+            )
+        cuts = cuts if cuts and cuts[-1] > cuts[0] else ()
+        if cuts and cuts[0] != 0 and cuts[-1] != tokens:
+            raise SettingsError(f"context.text {cuts} must come first or last among the {tokens} tokens.")
+        video = tokens - (cuts[-1] - cuts[0] if cuts else 0)
+        sizes = (1, video) if grid is None else _whole_numbers(grid)
+        if sizes is None or len(sizes) not in (2, 3) or min(sizes) < 1:
+            raise SettingsError(f"grid must be (frames, height, width) or (height, width), all positive, not {grid}.")
+        if math.prod(sizes) != video:
+            raise SettingsError(
+                f"grid {sizes} holds {math.prod(sizes)} tokens, but the sequence has {video} besides its "
+                f"{tokens - video} of text. Count the grid in tokens, after patching, and say where any others lie "
+                "with context=AttentionContext(text=(start, stop))."
+            )
+        frames, height, width = (1, *sizes)[-3:]
+        return cls((frames, height, width), cuts, device)
+
+    @property
+    def video(self) -> slice:
+        start = self.text[-1] if self.text and self.text[0] == 0 else 0
+        return slice(start, start + math.prod(self.grid))
+
+    def tile_counts(self, tile: Sequence[int]) -> tuple[int, ...]:
+        return tuple(-(-size // step) for size, step in zip(self.grid, tile, strict=True))
+
+    def tiles(self, tile: tuple[int, ...]) -> Tiling:
+        """Tiles in raster order, each with its tokens in raster order. Those at the far edges are cropped."""
+        return _tiles(self, tile)
+
+    def runs(self, length: int, order: Callable[..., Indices] | None = None, *arguments: Any) -> Tiling:
+        """Runs of `length` tokens, the last short, in raster order or in that of `order(grid, *arguments)`."""
+        return _runs(self, length, order, arguments)
+
+
+def tile_labels(grid: Sequence[int], tile: Sequence[int]) -> Indices:
+    """The tile of each token, in the grid's shape."""
+    labels = np.zeros((), np.int64)
+    for size, step in zip(grid, tile, strict=True):
+        labels = labels[..., None] * -(-size // step) + np.arange(size) // step
+    return labels
+
+
+def on_all_axes(visible: Sequence[Tensor]) -> Tensor:
+    """[.., tiles, tiles] from which tile sees which along frames, height and width, each [.., count, count]."""
+    frames, height, width = visible
+    mask = frames[..., :, None, None, :, None, None] & height[..., None, :, None, None, :, None]
+    return (mask & width[..., None, None, :, None, None, :]).flatten(-6, -4).flatten(-3)
+
+
+def slices(count: int, elements_each: int, device: torch.device, *, product: bool = False) -> Iterator[slice]:
+    """Cut range(count) so that temporaries stay small; for the rows of a matrix product, not so small as to slow it."""
+    budget = _CPU_ELEMENTS if device.type == "cpu" else _ACCELERATOR_ELEMENTS
+    step = max(256 if product else 1, budget // elements_each)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def _whole_numbers(values: Sequence[int]) -> tuple[int, ...] | None:
+    try:
+        return tuple(operator.index(value) for value in values)
+    except TypeError:
+        return None
+
+
+@lru_cache(maxsize=16)
+def _tiles(layout: Layout, tile: tuple[int, ...]) -> Tiling:
+    labels = tile_labels(layout.grid, tile).ravel()
+    sizes = np.bincount(labels).tolist()
+    return _tiling(layout, labels.argsort(kind="stable"), sizes, text_run=math.prod(tile))
+
+
+@lru_cache(maxsize=16)
+def _runs(layout: Layout, length: int, order: Callable[..., Indices] | None, arguments: tuple[Any, ...]) -> Tiling:
+    tokens = math.prod(layout.grid)
+    return _tiling(layout, order(layout.grid, *arguments) if order else np.arange(tokens), _cut(tokens, length), length)
+
+
+def _cut(tokens: int, length: int) -> list[int]:
+    return [min(length, tokens - start) for start in range(0, tokens, length)]
+
+
+def _tiling(layout: Layout, video_order: Indices, video_sizes: list[int], text_run: int) -> Tiling:
+    text = layout.text or (0, 0)
+    sizes = np.array(video_sizes + [size for start, stop in pairwise(text) for size in _cut(stop - start, text_run)])
+    rows = np.concatenate([video_order + layout.video.start, np.arange(text[0], text[-1])])
+    starts, source, slots = sizes.cumsum() - sizes, rows.argsort(), np.arange(sizes.max())
+    members = rows[starts[:, None] + np.minimum(slots, sizes[:, None] - 1)]
+    in_place = bool((np.diff(members) <= 1).all() and (np.diff(members) >= 0).all())  # each block is one run of rows
+
+    def tensor(array: NDArray[Any], dtype: torch.dtype = torch.int64) -> Tensor:
+        with torch.inference_mode(False):  # it is cached, and a later caller may want gradients
+            return torch.tensor(array, dtype=dtype, device=layout.device)
+
+    return Tiling(
+        spans=tensor(np.stack([members[:, 0] if in_place else starts, sizes], -1)[None, None], torch.int32),
+        rows=None if in_place else tensor(rows[None, None], torch.int32),
+        source=None if in_place else tensor(source[None, None]),
+        video=len(video_sizes),
+        members=tensor(members),
+        real=tensor(slots < sizes[:, None], torch.bool),
+        block_of=tensor(np.arange(len(sizes)).repeat(sizes)[source]),
+    )

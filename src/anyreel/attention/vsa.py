@@ -1,0 +1,42 @@
+"""Video Sparse Attention (arXiv 2505.13389): each tile sees its best tiles, plus a gated coarse view of all."""
+
+import math
+from collections.abc import Mapping
+from typing import ClassVar
+
+from torch import Tensor
+
+from anyreel.attention.blocks import Tiling
+from anyreel.attention.call import Call, Result, add_branch
+from anyreel.attention.method import Extent, Method, Share
+from anyreel.attention.scoring import best, block_means, probabilities
+
+
+class VSA(Method):
+    name: ClassVar[str] = "vsa"
+    needs_trained_weights: ClassVar[bool] = True
+    tensors: ClassVar[Mapping[str, str]] = {"gate": "the output of to_gate_compress, in q's shape; zero if absent"}
+
+    sparsity: Share = 0.8  # the share of video tiles that each tile skips
+    tile: Extent = (4, 4, 4)
+
+    def sparse(self, call: Call) -> Result:
+        tiles, gate = call.layout.tiles(self.tile), call.tensor("gate", *call.q.shape)
+        scores = call.scores(tiles, tiles)
+        count = max(1, math.ceil((1 - self.sparsity) * tiles.video))
+        result = call.run_blocks(self.select(scores[:, :, : tiles.video], count), tiles, tiles)
+        return result if gate is None else _add_coarse(result, call, tiles, scores, gate)
+
+    def dense(self, call: Call) -> Result:
+        tiles, gate = call.layout.tiles(self.tile), call.tensor("gate", *call.q.shape)
+        result = call.run_dense()
+        return result if gate is None else _add_coarse(result, call, tiles, call.scores(tiles, tiles), gate)
+
+    def select(self, scores: Tensor, count: int) -> Tensor:
+        """From the scores [.., video tiles, all blocks], the mask that `Call.run_blocks` takes."""
+        return best(scores[..., : scores.shape[2]], count)
+
+
+def _add_coarse(result: Result, call: Call, tiles: Tiling, scores: Tensor, gate: Tensor) -> Result:
+    coarse = (probabilities(scores) @ block_means(call.v, tiles, call.visible)).transpose(1, 2).contiguous()
+    return add_branch(result, lambda tokens: coarse.index_select(1, tiles.block_of[tokens]) * gate[:, tokens])
