@@ -1,0 +1,113 @@
+"""What the user sees on standard error: log lines and progress bars."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import filesize, progress
+from rich.console import Console
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from anyreel.engine.progress import Progress
+
+_SECONDS_BETWEEN_LINES = 10
+_LABELS = {logging.WARNING: Text("warning: ", "yellow"), logging.ERROR: Text("error: ", "bold red")}
+_UNITS = {"denoise": "steps", "decode": "frames", "encode": "prompts"}
+
+
+@cache
+def _console() -> Console:
+    return Console(stderr=True, highlight=False, soft_wrap=True)
+
+
+class _Handler(logging.Handler):
+    """Prints through the console, so that a line lands above the bars instead of through them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _console().print(Text.assemble(_LABELS.get(record.levelno, ""), self.format(record)))
+
+
+@contextmanager
+def logs_on_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("anyreel"), _Handler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def be_quiet() -> None:
+    logging.getLogger("anyreel").setLevel(logging.WARNING)
+
+
+@contextmanager
+def showing_progress() -> Iterator[Callable[["Progress"], None] | None]:
+    """Bars on a terminal, an occasional line in a log, and nothing when quiet."""
+    if not logging.getLogger(__name__).isEnabledFor(logging.INFO):
+        yield None
+    elif not _console().is_terminal:
+        yield _line_printer()
+    else:
+        columns = (progress.TextColumn("{task.description:<8}"), progress.BarColumn(), "{task.fields[status]}")
+        with progress.Progress(*columns, console=_console(), redirect_stdout=False) as bars:
+            tasks: dict[str, progress.TaskID] = {}
+
+            def show(update: "Progress") -> None:
+                if update.stage not in tasks:
+                    tasks[update.stage] = bars.add_task(update.stage, status="")
+                bars.update(tasks[update.stage], completed=update.done, total=update.total, status=_status(update))
+
+            yield show
+
+
+def _line_printer() -> Callable[["Progress"], None]:
+    printed_at: dict[str, float] = {}
+
+    def show(update: "Progress") -> None:
+        due = printed_at.get(update.stage, 0) + _SECONDS_BETWEEN_LINES
+        if due < math.inf and (update.done == update.total or update.elapsed_seconds >= due):
+            printed_at[update.stage] = math.inf if update.done == update.total else update.elapsed_seconds
+            _console().print(f"{update.stage:<8} {_status(update)}")
+
+    return show
+
+
+def _status(update: "Progress") -> str:
+    if update.stage in _UNITS:
+        count = f"{math.floor(update.done * 10) / 10:g}/{update.total} {_UNITS[update.stage]}"
+    else:
+        count = f"{filesize.decimal(int(update.done))} of {filesize.decimal(update.total)}"
+    if update.done == update.total:
+        return f"{count} in {_clock(update.elapsed_seconds)}"
+    return count if update.remaining_seconds is None else f"{count}, {_clock(update.remaining_seconds)} left"
+
+
+def _clock(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def show_result(report: Mapping[str, Any], paths: Sequence[Path]) -> None:
+    """What ran, in a line on standard error, and the files on standard output."""
+    kernels = dict.fromkeys(
+        " ".join(filter(None, (entry["method"], "on", entry["kernel"], entry["variant"] and f"({entry['variant']})")))
+        for entry in report["attention"]["ran"]
+    )
+    logging.getLogger(__name__).info(
+        "Done in %s on %s in %s; attention: %s; peak memory %s.",
+        _clock(report["seconds"]["total"]),
+        report["execution"]["device"],
+        report["execution"]["dtype"],
+        ", ".join(kernels) or "the model's own",
+        filesize.decimal(report["peak_memory_bytes"]),
+    )
+    print(*paths, sep="\n", flush=True)

@@ -1,0 +1,1 @@
+"""Plans a request, runs it, and reports what ran."""

@@ -1,0 +1,41 @@
+"""What a run gives back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from anyreel.media import OutputPlan, plan_output
+
+# They say where things are on one machine, not what was made.
+_NOT_RECORDED = ("cache_dir", "device")
+
+
+@dataclass(eq=False)
+class Result:
+    frames: np.ndarray = field(repr=False)  # uint8 [outputs, frames, height, width, 3]; disk-backed when large
+    latents: torch.Tensor | None = field(repr=False)  # after the last step, on the CPU
+    report: dict[str, Any] = field(repr=False)
+    paths: list[Path] = field(default_factory=list)  # the files of the latest save
+
+    def save(self, path: str | PathLike[str], *, grid: bool = False, overwrite: bool = False) -> list[Path]:
+        """Write mp4, webm, gif, png or jpg, by the extension. Several outputs become numbered files, or one grid."""
+        outputs, frames, height, width, _ = self.frames.shape
+        target = plan_output(
+            path, outputs=outputs, frames=frames, width=width, height=height, grid=grid, overwrite=overwrite
+        )
+        return self._write(target)
+
+    def _write(self, target: OutputPlan) -> list[Path]:
+        settings = recorded_settings(self.report)
+        self.paths = target.write(self.frames, fps=settings.get("fps", 1), metadata=settings)
+        return self.paths
+
+
+def recorded_settings(plan: Mapping[str, Any]) -> dict[str, Any]:
+    """What a saved file remembers of a plan or a report. Used as a config, it makes the file again."""
+    return {name: entry["value"] for name, entry in plan["settings"].items() if name not in _NOT_RECORDED}

@@ -1,0 +1,78 @@
+"""The attention settings of a run, resolved from names to what `attend` takes."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from anyreel.attention import registry
+from anyreel.attention.method import Method
+from anyreel.errors import SettingsError
+from anyreel.kernels.registry import AttentionProblem, check_kernel, check_precision
+from anyreel.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class AttentionSetup:
+    """How the denoiser's self-attention runs. Cross-attention is always dense and exact."""
+
+    method: Method | None = None
+    precision: str = "native"
+    kernel: str = "auto"
+
+    @classmethod
+    def from_settings(cls, settings: EngineSettings) -> Self:
+        named = registry.resolve(settings.attention)
+
+        def agree(part: str, implied: str, given: str, left_open: str) -> str:
+            if left_open not in (implied, given) and implied != given:
+                raise SettingsError(
+                    f"attention {settings.attention!r} means {part} {implied!r}, but attention_{part} is {given!r}. "
+                    f"Leave attention_{part} out, or use attention {named.method!r}."
+                )
+            return given if implied == left_open else implied
+
+        return cls(
+            registry.build_method(named.method, settings.attention_options),
+            agree("precision", named.precision, check_precision(settings.attention_precision), "native"),
+            agree("kernel", named.kernel, check_kernel(settings.attention_kernel), "auto"),
+        )
+
+    @property
+    def cross_kernel(self) -> str:
+        """A kernel named for its low precision may have no exact mode."""
+        return self.kernel if self.precision == "native" else "auto"
+
+    def problem(
+        self, device: torch.device, dtype: torch.dtype, tokens: int, heads: int, head_dim: int
+    ) -> AttentionProblem:
+        """Self-attention of this size, for asking which kernel would take it."""
+        return AttentionProblem(
+            str(device),
+            str(dtype).removeprefix("torch."),
+            1,
+            heads,
+            tokens,
+            tokens,
+            head_dim,
+            self.precision,
+            table=self.method is not None,
+            lse=self.method is not None and self.method.needs_lse,
+        )
+
+    def cautions(self) -> list[str]:
+        if self.method is None or not self.method.needs_trained_weights:
+            return []
+        return [
+            f"Attention method {self.method.name} is meant for weights that were trained with it. "
+            "Nothing shows that these were, so expect lower quality."
+        ]
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "method": self.method.name if self.method else "dense",
+            "options": self.method.model_dump(mode="json") if self.method else {},
+            "precision": self.precision,
+            "kernel": self.kernel,
+            "exact": self.method is None and self.precision == "native",
+        }

@@ -1,0 +1,1 @@
+"""Any other Diffusers pipeline, driven from outside."""

@@ -1,0 +1,99 @@
+"""Redirects the SDPA calls made inside one module, and nowhere else, to `attend`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from diffusers.hooks import HookRegistry, ModelHook
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+from anyreel.attention import attend
+from anyreel.errors import UnsupportedError
+from anyreel.families.attention_setup import AttentionSetup
+
+_HOOK = "anyreel_sdpa"
+
+
+def intercept_sdpa(denoiser: nn.Module, setup: AttentionSetup, warn: Callable[[str], None]) -> None:
+    """A second call replaces what the first one did. `warn` hears of calls that only SDPA can compute."""
+    hooks = HookRegistry.check_if_exists_or_initialize(denoiser)
+    hooks.remove_hook(_HOOK, recurse=False)
+    hooks.register_hook(_Intercepting(setup, warn), _HOOK)
+
+
+class _Intercepting(ModelHook):  # type: ignore[misc]
+    def __init__(self, setup: AttentionSetup, warn: Callable[[str], None]) -> None:
+        super().__init__()
+        self.setup, self.warn = setup, warn
+
+    def new_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # Many models bypass Diffusers' attention dispatcher, but all of them end in this one torch function.
+        with _Redirect(self.setup, self.warn):
+            return self.fn_ref.original_forward(*args, **kwargs)
+
+
+class _Redirect(TorchFunctionMode):
+    def __init__(self, setup: AttentionSetup, warn: Callable[[str], None]) -> None:
+        super().__init__()
+        self.setup, self.warn = setup, warn
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._sdpa if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+
+    def _sdpa(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        setup = self.setup
+        if obstacle := _obstacle(query, key, value, attn_mask, dropout_p, is_causal):
+            if (setup.kernel, setup.precision) not in (("auto", "native"), ("sdpa", "native")):
+                raise UnsupportedError(
+                    f"This model's attention {obstacle}, which only SDPA computes. "
+                    "Leave attention_kernel and attention_precision out."
+                )
+            self.warn(f"Some of this model's attention {obstacle}; those calls stay on SDPA.")
+            return scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+            )
+        if key.shape[1] != query.shape[1]:
+            key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
+        if torch.is_autocast_enabled(query.device.type):
+            query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+        per_key = None if attn_mask is None else _as_4d(attn_mask)[:, :, 0].expand(-1, -1, key.shape[2])
+        is_mask = per_key is not None and per_key.dtype == torch.bool
+        is_self = query.shape[2] == key.shape[2]
+        return attend(
+            *(x.transpose(1, 2) for x in (query, key, value)),
+            scale=scale,
+            key_mask=per_key if is_mask else None,
+            key_bias=None if is_mask else per_key,
+            kernel=setup.kernel if is_self else setup.cross_kernel,
+            precision=setup.precision if is_self else "native",
+        ).transpose(1, 2)
+
+
+def _obstacle(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool
+) -> str | None:
+    if causal:
+        return "is causal"
+    if dropout:
+        return "uses dropout"
+    if query.ndim != 4 or key.shape != value.shape or query.shape[::3] != key.shape[::3]:
+        return "has values or batches shaped unlike its queries"
+    if mask is not None and _as_4d(mask).shape[2] > 1 and _as_4d(mask).stride(2) != 0:
+        return "has a mask that differs between queries"
+    return None
+
+
+def _as_4d(mask: Tensor) -> Tensor:
+    return mask[(None,) * (4 - mask.ndim)]

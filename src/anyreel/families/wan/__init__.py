@@ -1,0 +1,1 @@
+"""Wan text-to-video, on stages of our own."""

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def without_the_developers_settings(monkeypatch):
+    from anyreel import settings
+
+    for name in settings.FIELDS:
+        monkeypatch.delenv(f"ANYREEL_{name.upper()}", raising=False)
+
+
+@pytest.fixture(scope="session")
+def wan(tmp_path_factory):
+    """The folder of a small Wan checkpoint in which attention, positions and the prompt all matter."""
+    from tests.small_models import wan_pipeline
+
+    folder = tmp_path_factory.mktemp("wan")
+    wan_pipeline().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def no_loading(monkeypatch):
+    """Fails the test if weights are fetched or loaded."""
+    from anyreel.engine.runner import Runner
+
+    monkeypatch.setattr(Runner, "_load", lambda *_: pytest.fail("the weights were loaded"))

@@ -1,0 +1,214 @@
+import threading
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import anyreel
+from anyreel import kernels
+from anyreel.families.attention_setup import AttentionSetup
+from anyreel.families.generic.sdpa import intercept_sdpa
+from tests import small_models
+from tests.parity import assert_parity, pixels, psnr, relative_error, run_stock
+from tests.platforms.limited import RejectUnsupportedDtypes, limited_device
+
+PROMPT = "a fox on ice"
+IMAGE = {"width": 48, "height": 32, "num_inference_steps": 3}
+
+
+def two_experts():
+    torch.manual_seed(1)
+    return small_models.wan_pipeline(transformer_2=small_models.wan_transformer(), boundary_ratio=0.8)
+
+
+MODELS = {
+    "sd": (small_models.stable_diffusion_pipeline, IMAGE),
+    "flux": (small_models.flux_pipeline, IMAGE),
+    "ltx": (small_models.ltx_pipeline, {"width": 64, "height": 32, "num_frames": 9, "num_inference_steps": 3}),
+    "wan2.2": (two_experts, small_models.WAN_REQUEST),
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    made = {}
+
+    def save(name):
+        if name not in made:
+            made[name] = MODELS[name][0](), tmp_path_factory.mktemp("model")
+            made[name][0].save_pretrained(made[name][1])
+        return made[name]
+
+    return save
+
+
+def generator_for(saved, name, **settings):
+    return anyreel.Generator(
+        saved(name)[1], **{"device": "cpu", "dtype": "fp32", "seed": 5} | MODELS[name][1] | settings
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_parity_on_our_kernel(saved, name):
+    updates = []
+    result = generator_for(saved, name, attention_kernel="cpp").generate(PROMPT, on_progress=updates.append)
+    assert_parity(result, *run_stock(saved(name)[0], 5, prompt=PROMPT, **MODELS[name][1]))
+    assert result.report["model"]["family"] == "generic"
+    assert [entry["kernel"] for entry in result.report["attention"]["ran"]] == ["cpp"]
+    assert [update.done for update in updates if update.stage == "denoise"] == [0, 1, 2, 3]
+    assert list(result.report["seconds"]) == ["load", "encode", "denoise", "decode", "total"]
+
+
+def test_parity_fails_when_the_text_mask_is_dropped(saved, monkeypatch):
+    from anyreel.families.generic import sdpa
+
+    attend = sdpa.attend
+    monkeypatch.setattr(sdpa, "attend", lambda *args, **options: attend(*args, **options | {"key_bias": None}))
+    latents, _ = run_stock(saved("ltx")[0], 5, prompt=PROMPT, **MODELS["ltx"][1])
+    assert relative_error(generator_for(saved, "ltx").generate(PROMPT).latents, latents) > 1e-2
+
+
+def test_pipeline_options_reach_the_pipeline_and_last_one_request(saved):
+    generator = generator_for(saved, "sd")
+    first = generator.generate(PROMPT)
+    noisy = generator.generate(PROMPT, pipeline_options={"eta": 1.0})
+    assert_parity(noisy, *run_stock(saved("sd")[0], 5, prompt=PROMPT, eta=1.0, **IMAGE))
+    assert not np.array_equal(first.frames, noisy.frames)
+    assert np.array_equal(first.frames, generator.generate(PROMPT).frames)
+
+
+def test_flow_shift_reaches_the_scheduler(saved):
+    stock = small_models.flux_pipeline()
+    stock.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=6.0)
+    result = generator_for(saved, "flux").generate(PROMPT, flow_shift=6)
+    assert_parity(result, *run_stock(stock, 5, prompt=PROMPT, **IMAGE))
+
+
+def test_output_i_uses_seed_plus_i(saved):
+    generator = generator_for(saved, "sd")
+    assert np.array_equal(
+        generator.generate(PROMPT, num_outputs=2).frames[1:], generator.generate(PROMPT, seed=6).frames
+    )
+
+
+def test_the_decoder_may_be_wider_than_the_denoiser(saved):
+    exact = generator_for(saved, "sd").generate(PROMPT)
+    mixed = generator_for(saved, "sd", dtype="bf16", vae_dtype="fp32").generate(PROMPT)
+    assert psnr(mixed.frames, exact.frames) > 25
+
+
+def test_a_cut_prompt_is_reported(saved):
+    generator = generator_for(saved, "sd")
+    assert not generator.generate(PROMPT).report["warnings"]
+    (warning,) = generator.generate("fox " * 10).report["warnings"]
+    assert "32 tokens long and was cut short at 24" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("sd", {"num_frames": 5}, "does not take num_frames"),
+        ("sd", {"flow_shift": 5}, "does not take flow_shift"),
+        ("sd", {"width": 50}, "Use 48 or 52"),
+        ("sd", {"num_inference_steps": 1001}, "1000 or fewer"),
+        ("flux", {"height": 36}, "Use 32 or 40"),
+        ("ltx", {"num_frames": 10}, "Use 9 or 13"),
+        ("sd", {"pipeline_options": {"etaa": 1}}, "Did you mean 'eta'"),
+        ("sd", {"pipeline_options": {"width": 8}}, "Use the setting width"),
+        ("sd", {"pipeline_options": {"generator": 1}}, "Use seed"),
+        ("sd", {"attention": "vsa"}, "Use attention 'dense'"),
+    ],
+)
+def test_refused_before_loading(saved, no_loading, name, settings, message):
+    with pytest.raises(anyreel.AnyreelError, match=message):
+        generator_for(saved, name, **settings).generate(PROMPT)
+
+
+def test_the_pipelines_own_refusal_is_a_settings_error(saved):
+    with pytest.raises(anyreel.SettingsError, match="cannot be greater than 512"):
+        generator_for(saved, "flux").generate(PROMPT, pipeline_options={"max_sequence_length": 600})
+
+
+def test_cancelling_and_a_non_finite_step(saved):
+    generator, cancel, seen = generator_for(saved, "sd"), threading.Event(), []
+
+    def cancel_after_one_step(update):
+        seen.append((update.stage, update.done))
+        if seen[-1] == ("denoise", 1):
+            cancel.set()
+
+    with pytest.raises(anyreel.CancelledError):
+        generator.generate(PROMPT, on_progress=cancel_after_one_step, cancel=cancel)
+    assert seen[-1] == ("denoise", 1)
+
+    def damage_after_one_step(update):
+        if (update.stage, update.done) == ("denoise", 1):
+            generator._runner._stages.pipeline.unet.conv_out.bias[0] = torch.nan
+
+    with pytest.raises(anyreel.GenerationError, match="after step 2 of 3"):
+        generator.generate(PROMPT, on_progress=damage_after_one_step)
+
+
+def test_float64_is_narrowed_for_a_device_without_it(saved, monkeypatch):
+    expected = run_stock(saved("flux")[0], 5, prompt=PROMPT, **IMAGE)
+    device = limited_device(monkeypatch, float64=False, complex=False)
+    generator = generator_for(saved, "flux")
+    generator.generate(PROMPT)
+    transformer = generator._runner._stages.pipeline.transformer
+    forward = transformer.forward
+
+    def guarded(*args, **kwargs):
+        with RejectUnsupportedDtypes(device):
+            return forward(*args, **kwargs)
+
+    transformer.forward = guarded
+    assert_parity(generator.generate(PROMPT), *expected)
+
+
+class CallsSdpa(torch.nn.Module):
+    def forward(self, *args, **kwargs):
+        return scaled_dot_product_attention(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "options", "ours"),
+    [
+        (4, {}, True),
+        (4, {"scale": 0.7}, True),
+        (2, {"enable_gqa": True}, True),
+        (4, {"attn_mask": torch.arange(9).expand(2, 1, 1, 9) < 6}, True),
+        (4, {"attn_mask": torch.linspace(-3, 3, 9).expand(9, 9)}, True),
+        (4, {"attn_mask": torch.ones(9, 9, dtype=torch.bool).tril()}, False),
+        (4, {"is_causal": True}, False),
+    ],
+)
+def test_intercepted_sdpa_keeps_its_meaning(kv_heads, options, ours):
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 4, 9, 8), torch.randn(2, kv_heads, 9, 8), torch.randn(2, kv_heads, 9, 8)
+    module, warnings = CallsSdpa(), []
+    intercept_sdpa(module, AttentionSetup(), warnings.append)
+    with kernels.recording() as usage:
+        torch.testing.assert_close(module(*inputs, **options), scaled_dot_product_attention(*inputs, **options))
+    assert sum(entry["calls"] for entry in usage.summary()) == ours
+    assert len(warnings) == (not ours)
+    if not ours:
+        intercept_sdpa(module, AttentionSetup(kernel="cpp"), warnings.append)
+        with pytest.raises(anyreel.UnsupportedError, match="only SDPA computes"):
+            module(*inputs, **options)
+
+
+@pytest.mark.hub
+def test_real_ddpm_weights_match_stock_diffusers():
+    model = "google/ddpm-cifar10-32"
+    with anyreel.Generator(model, device="cpu", dtype="float32", attention_kernel="cpp") as generator:
+        result = generator.generate(seed=3, num_outputs=2, num_inference_steps=10)
+        with pytest.raises(anyreel.SettingsError, match="does not take prompt"):
+            generator.generate("a frog")
+    stock = diffusers.DDPMPipeline.from_pretrained(model)
+    stock.set_progress_bar_config(disable=True)
+    for output in range(2):
+        images = stock(generator=torch.Generator().manual_seed(3 + output), num_inference_steps=10, output_type="np")
+        assert psnr(result.frames[output], pixels(images.images)) >= 50
+    assert result.frames.std() > 10

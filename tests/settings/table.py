@@ -1,0 +1,33 @@
+"""Writes the tables in docs/settings.md from the declarations."""
+
+import re
+from pathlib import Path
+from typing import get_args
+
+from anyreel.settings import EngineSettings, Request
+
+PAGE = Path(__file__).parents[2] / "docs/settings.md"
+_SIGNS = {"ge": "≥", "gt": ">", "le": "≤"}
+
+
+def updated_page():
+    lines = []
+    for title, kind in (("For a request", Request), ("For a Generator", EngineSettings)):
+        lines += ["", f"## {title}", "", "| Setting | Meaning | Values | Default |", "|---|---|---|---|"]
+        for name, field in kind.model_fields.items():
+            values = [f"`{choice}`" for choice in get_args(field.annotation) if isinstance(choice, str)]
+            values += [
+                f"{sign} {getattr(rule, key)}"
+                for rule in field.metadata
+                for key, sign in _SIGNS.items()
+                if hasattr(rule, key)
+            ]
+            default = f"`{field.default}`" if field.default else ""
+            lines.append(f"| `{name}` | {field.description} | {', '.join(values)} | {default} |")
+    tables = "\n".join(lines)
+    between_marks = r"(?s)(?<=table` -->\n).*(?=<!-- end)"
+    return re.sub(between_marks, lambda _: f"{tables}\n\n", PAGE.read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated_page(), encoding="utf-8")
