@@ -7,8 +7,7 @@ from anyreel.attention import attend, call
 from anyreel.kernels import kernel_statuses
 from tests.kernels.reference import expand_table
 
-CPP = next(status for status in kernel_statuses("cpu") if status.name == "cpp")
-KERNELS = ["portable", pytest.param("cpp", marks=pytest.mark.skipif(not CPP.usable, reason=str(CPP.reason)))]
+KERNELS = [status.name for status in kernel_statuses("cpu") if status.usable and status.name in ("cpp", "portable")]
 
 
 def attend_and_watch(q, k, v, method, **options):

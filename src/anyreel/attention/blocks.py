@@ -20,6 +20,7 @@ Indices = NDArray[np.int64]
 # Elements in one temporary. A CPU wants them in its cache, an accelerator wants few launches.
 _CPU_ELEMENTS = 1 << 19
 _ACCELERATOR_ELEMENTS = 1 << 25
+_PRODUCT_ROWS = 256  # with fewer, a matrix product waits on memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,8 @@ class Layout(NamedTuple):
         if cuts and cuts[0] != 0 and cuts[-1] != tokens:
             raise SettingsError(f"context.text {cuts} must come first or last among the {tokens} tokens.")
         video = tokens - (cuts[-1] - cuts[0] if cuts else 0)
+        if video == 0:
+            raise SettingsError(f"There are no video tokens among these {tokens}. Pass no method for text alone.")
         sizes = (1, video) if grid is None else _whole_numbers(grid)
         if sizes is None or len(sizes) not in (2, 3) or min(sizes) < 1:
             raise SettingsError(f"grid must be (frames, height, width) or (height, width), all positive, not {grid}.")
@@ -106,7 +109,7 @@ def on_all_axes(visible: Sequence[Tensor]) -> Tensor:
 def slices(count: int, elements_each: int, device: torch.device, *, product: bool = False) -> Iterator[slice]:
     """Cut range(count) so that temporaries stay small; for the rows of a matrix product, not so small as to slow it."""
     budget = _CPU_ELEMENTS if device.type == "cpu" else _ACCELERATOR_ELEMENTS
-    step = max(256 if product else 1, budget // elements_each)
+    step = max(_PRODUCT_ROWS if product else 1, budget // elements_each)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 

@@ -6,7 +6,16 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from anyreel.attention.context import AttentionContext
 from anyreel.errors import SettingsError, suggest
@@ -45,6 +54,13 @@ class Method(BaseModel):
             super().__init__(**options)
         except ValidationError as error:
             raise SettingsError(self._explain(error, options)) from None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_flag_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
+            raise ValueError("it takes a value, not true or false")
+        return value
 
     @abstractmethod
     def sparse(self, call: "Call") -> "Result":
@@ -99,7 +115,8 @@ class Method(BaseModel):
         elif faults[0]["type"] in ("missing", "too_long", "tuple_type"):
             rule = "give a list of whole numbers, one for each axis"
         default = "" if field.is_required() or field.default is None else f" The default is {field.default}."
-        return f"Option {option} of the {cls.name} attention method cannot be {options[option]!r}: {rule[0].lower()}{rule[1:]}.{default}"
+        subject = f"Option {option} of the {cls.name} attention method"
+        return f"{subject} cannot be {options[option]!r}: {rule[0].lower()}{rule[1:]}.{default}"
 
 
 def _count(amount: float, total: int | None, what: str) -> int:

@@ -90,7 +90,7 @@ def resolve(name: str) -> Resolved:
 
         if not any(resolved.precision in load_kernel(kernel).needs.precisions for kernel in KERNELS):
             raise UnsupportedError(
-                f"{name} needs precision {resolved.precision}, which no kernel of this version of anyreel has. {instead}"
+                f"{name} needs precision {resolved.precision}, which no kernel in this version has. {instead}"
             )
     return resolved
 

@@ -52,7 +52,7 @@ def best(scores: Tensor, count: int | Tensor, ordered: Tensor | None = None, *, 
     width = scores.shape[-1]
     count = torch.as_tensor(count, device=scores.device).expand(*scores.shape[:-1], 1).clamp(0, width)
     cutoff = ordered.gather(-1, (width - count).clamp_max(width - 1)).masked_fill(count == 0, math.inf)
-    mask = scores >= cutoff
+    mask = ~(scores < cutoff)  # keeps NaN, so that a broken input shows in the output
     next_best = ordered.gather(-1, (width - count - 1).clamp_min(0))
     tied = ((next_best == cutoff) & (count < width))[..., 0]
     if not ties and tied.any():

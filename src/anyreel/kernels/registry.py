@@ -9,9 +9,20 @@ from anyreel.errors import SettingsError, suggest
 # Name -> "module:attribute" of a `Kernel` instance, in the order in which `auto` tries them.
 KERNELS: dict[str, str] = {
     "cpp": "anyreel.kernels.cpp:KERNEL",
+    "flash3": "anyreel.kernels.vendors.flash:FLASH3",
+    "flash2": "anyreel.kernels.vendors.flash:FLASH2",
     "sdpa": "anyreel.kernels.sdpa:KERNEL",
+    "triton": "anyreel.kernels.triton_attention.kernel:KERNEL",
+    "sage2": "anyreel.kernels.vendors.sage:SAGE2",
+    "sage3": "anyreel.kernels.vendors.sage:SAGE3",
     "portable": "anyreel.kernels.portable:KERNEL",
     "nvfp4_emulation": "anyreel.kernels.nvfp4:KERNEL",
+    "flash": "anyreel.kernels.vendors.flash:FLASH",
+    "flash4": "anyreel.kernels.vendors.flash:FLASH4",
+    "qat_infer": "anyreel.kernels.vendors.sage:QAT_INFER",
+    "aiter": "anyreel.kernels.vendors.aiter:AITER",
+    "aiter_sage": "anyreel.kernels.vendors.aiter:AITER_SAGE",
+    "laser": "anyreel.kernels.vendors.laser:LASER",
 }
 
 PRECISIONS = ("native", "int8", "fp8", "fp4")
