@@ -20,7 +20,7 @@ class Checkpoint:
         self.name: str = source.name
         self.folder: Path = source.folder
         self.revision: str | None = source.revision
-        self.index: dict[str, Any] = source.read_json(INDEX)
+        self.index: dict[str, Any] = source.read_config(INDEX)
         self.pipeline_class: str = _pipeline_class_name(source, self.index)
         self.profile: dict[str, Any] | None = read_profile(source)
         self.components: dict[str, Component] = {
@@ -30,6 +30,17 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.name}: {self.pipeline_class}>"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The entries of model_index.json that are settings of the pipeline, such as `boundary_ratio`."""
+        return {
+            name: value
+            for name, value in self.index.items()
+            if not (
+                name.startswith("_") or name in self.components or (isinstance(value, list) and value[:1] == [None])
+            )
+        }
 
     @property
     def download_bytes(self) -> int:

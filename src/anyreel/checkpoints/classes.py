@@ -21,7 +21,7 @@ def pipeline_class(checkpoint: Checkpoint) -> type[Any]:
     for parameter in inspect.signature(cls).parameters.values():
         if parameter.name in checkpoint.components:
             component_class(checkpoint.components[parameter.name])
-        elif _is_required(cls, parameter) and parameter.name not in checkpoint.index:
+        elif _is_required(cls, parameter) and parameter.name not in checkpoint.options:
             raise CheckpointError(
                 f"{name} needs a {parameter.name}, which the model_index.json of {checkpoint.name} does not list. "
                 "Use a checkpoint that holds the whole pipeline."
@@ -50,7 +50,8 @@ def _is_required(cls: type[Any], parameter: inspect.Parameter) -> bool:
 def _installed_class(module: str, name: str, what: str) -> type[Any]:
     library = import_module(module.partition(".")[0])
     try:
-        cls = getattr(import_module(module), name, None)
+        # Some models have moved out of their pipeline's module since checkpoints named them there.
+        cls = getattr(import_module(module), name, None) or getattr(library, name, None)
         # Both libraries stand a placeholder in for a class whose dependencies are absent. Calling it names them.
         if isinstance(cls, type) and type(cls).__name__ == "DummyObject":
             cls()

@@ -99,7 +99,7 @@ class Component:
 
     def _verify_json(self, path: str, size: int) -> None:
         # A tokenizer.json runs to tens of megabytes, so parse it only if it lacks the unindented brace that ends it.
-        if not self.source.read_range(path, max(size - 8, 0), 8).rstrip().endswith((b"\n}", b"]")):
+        if not self.source.read_range(path, max(size - 8, 0), 8).rstrip().endswith(b"\n}"):
             self.source.read_json(path)
 
 
@@ -117,7 +117,7 @@ def find_component(source: Source, name: str, library: str, class_name: str) -> 
     found = next((file for file in expected if file in listed), None)
     if found is None:
         raise source.partial(f"{posixpath.join(subfolder, expected[0])} is missing")
-    config = source.read_json(posixpath.join(subfolder, found)) if found.endswith(_MODEL_CONFIG) else {}
+    config = source.read_config(posixpath.join(subfolder, found)) if found.endswith(_MODEL_CONFIG) else {}
     trust.check_config(source.name, name, class_name, config)
     if not markers and library != "diffusers":
         trust.check_weights(source.name, name, config, listed)

@@ -187,6 +187,7 @@ class HubSource(_CachedSource):
 
     def _download_file(self, path: str, report: Callable[[int], None]) -> None:
         remote, file = self._files[path], self.folder / path
+        bar = _silent_bar(report)
         try:
             with self._cache.adding(file, remote.blob):
                 if self.is_local(path):
@@ -203,10 +204,13 @@ class HubSource(_CachedSource):
                     token=token(),
                     library_name="anyreel",
                     force_download=is_cut,
-                    tqdm_class=_silent_bar(report),
+                    tqdm_class=bar,
                 )
-        except HUB_ERRORS as error:
-            raise self._download_error(path, error) from error
+        except (*HUB_ERRORS, RuntimeError) as error:  # RuntimeError is from Xet
+            if bar.callback_error is None:
+                raise self._download_error(path, error) from error
+        if bar.callback_error is not None:
+            raise bar.callback_error
         if not self.is_local(path):
             detail = f"the hub sent {_size_of(file) or 0:,} of {remote.size:,} bytes"
             raise CheckpointError(f"{path} in {self.name} is truncated: {detail}. Run again.")
@@ -233,13 +237,20 @@ def _silent_bar(report: Callable[[int], None]) -> Any:
 
     class Bar(tqdm):  # type: ignore[misc]
         monitor_interval = 0  # tqdm would start a thread
+        callback_error: Exception | None = (
+            None  # kept, so that it is neither lost in Xet's threads nor blamed on the hub
+        )
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(disable=True)
 
         def update(self, n: int = 1) -> None:
             self.n += n
-            report(self.n)
+            try:
+                report(self.n)
+            except Exception as error:
+                Bar.callback_error = error
+                raise
 
         # With these, Xet downloads use this one bar; without, they count network bytes in a second one.
         def update_transfer(self, n: int = 1) -> None: ...

@@ -31,7 +31,7 @@ class HubName:
 def resolve_name(model: str | os.PathLike[str], revision: str | None) -> Path | HubName:
     """A path that exists wins over a hub id of the same spelling."""
     text = os.fspath(model)
-    if not text.strip() or not text.isprintable():
+    if not text.strip() or "\0" in text:
         raise SettingsError(f"The model {text!r} is not a name. Give {_FORMS}.")
     path = _DEMO_FOLDER if model == DEMO else Path(os.path.expanduser(text))  # noqa: PTH111 (keeps an unknown ~user)
     is_path = model == DEMO or not isinstance(model, str) or _LOOKS_LIKE_PATH.search(text) is not None

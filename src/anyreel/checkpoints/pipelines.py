@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,9 +45,8 @@ def load_pipeline(
     for name, parameter in inspect.signature(cls).parameters.items():
         if name in checkpoint.components:
             components.append(checkpoint.components[name])
-        elif name in checkpoint.index:
-            value = checkpoint.index[name]
-            arguments[name] = None if isinstance(value, list) and value[:1] == [None] else value
+        elif name in checkpoint.options:
+            arguments[name] = checkpoint.options[name]
         elif name in cls._optional_components and parameter.default is parameter.empty:
             arguments[name] = None
 
@@ -63,17 +63,17 @@ def load_pipeline(
         done += component.stored_bytes
     if on_progress is not None:
         on_progress(done, total)
-    pipeline = cls(**arguments)
+    with _explained(f"{checkpoint.name} as {checkpoint.pipeline_class}", checkpoint.folder):
+        pipeline = cls(**arguments)
     pipeline.register_to_config(_name_or_path=str(checkpoint.folder))
     return pipeline
 
 
-def _load_stock_model(component: Component, dtype: torch.dtype) -> torch.nn.Module:
+def _load_stock_model(component: Component, dtype: torch.dtype) -> Any:
     assert component.weights is not None
     is_safetensors = component.weights.format == "safetensors"
     if not is_safetensors:
         TensorReader(component)  # refuses a pickle of anything but tensors
-    model: torch.nn.Module
     model, info = _from_pretrained(
         component,
         dtype=dtype,
@@ -95,18 +95,22 @@ def _from_pretrained(component: Component, **options: Any) -> Any:
     cls = component_class(component)
     if cls.__module__.startswith("transformers."):
         options["trust_remote_code"] = False
-    what = f"the {component.name} of {component.source.name}"
+    what = f"the {component.name} of {component.source.name} as {component.class_name}"
+    with _explained(what, component.folder), BUILD_LOCK, _without_progress_bars():
+        return cls.from_pretrained(str(component.folder), local_files_only=True, **options)
+
+
+@contextmanager
+def _explained(what: str, folder: Path) -> Iterator[None]:
     try:
-        with BUILD_LOCK, _without_progress_bars():
-            return cls.from_pretrained(str(component.folder), local_files_only=True, **options)
+        yield
     except ImportError as error:
         raise UnsupportedError(f"Loading {what} needs a package that is not installed. {error}") from error
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # the tokenizers library raises a bare Exception
         raise CheckpointError(
-            f"Cannot load {what} as {component.class_name} ({type(error).__name__}: {error}). "
-            f"Check the files in {component.folder}, or download them again."
+            f"Cannot load {what} ({type(error).__name__}: {error}). Check or replace the files in {folder}."
         ) from error
 
 

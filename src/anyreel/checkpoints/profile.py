@@ -14,7 +14,7 @@ def read_profile(source: Source) -> dict[str, Any] | None:
     """The profile with every field present, or None. The settings in `defaults` are checked where they are used."""
     if PROFILE not in source.files():
         return None
-    profile = source.read_json(PROFILE)
+    profile = source.read_config(PROFILE)
     where = f"{PROFILE} in {source.name}"
     version = profile.get("version")
     if type(version) is not int or version < 1:

@@ -22,7 +22,7 @@ BUILD_LOCK = threading.RLock()
 
 def build_skeleton(component: Component) -> Any:
     cls = component_class(component)
-    if not issubclass(cls, nn.Module):
+    if nn.Module not in cls.__mro__:
         raise CheckpointError(
             f"The {component.name} of {component.source.name} is given as {component.class_name}, which is not a "
             "model class. Correct model_index.json."
@@ -55,7 +55,7 @@ class _LayersOnMeta(TorchFunctionMode):
 def _meta_parameters() -> Iterator[None]:
     builder = threading.get_ident()
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
         if parameter is None or parameter.is_meta or threading.get_ident() != builder:
             return None  # unchanged, which also keeps tied parameters one object
         return nn.Parameter(parameter.to("meta"), requires_grad=False)

@@ -52,20 +52,23 @@ class Source:
             file.seek(start)
             return file.read(length)
 
-    def read_json(self, path: str) -> dict[str, Any]:
+    def read_config(self, path: str) -> dict[str, Any]:
+        parsed = self.read_json(path)
+        if not isinstance(parsed, dict):
+            raise self.damaged(path, "it does not hold a JSON object")
+        return parsed
+
+    def read_json(self, path: str) -> Any:
         self.download([path])
         self.refuse_lfs_pointer(path)
         with self.reading(path):
             content = (self.folder / path).read_bytes()
         try:
-            parsed = json.loads(content)
+            return json.loads(content)
         except (ValueError, RecursionError) as error:
             if not content.strip() or (content.lstrip()[:1] == b"{" and content.count(b"{") > content.count(b"}")):
                 raise self.truncated(path, "its JSON stops short") from error
             raise self.damaged(path, f"it is not valid JSON ({error})") from error
-        if not isinstance(parsed, dict):
-            raise self.damaged(path, "it does not hold a JSON object")
-        return parsed
 
     def refuse_lfs_pointer(self, path: str) -> None:
         if self.read_range(path, 0, len(_LFS_POINTER)) == _LFS_POINTER:

@@ -94,7 +94,7 @@ def _unpickle_tensors(source: Source, path: str) -> dict[str, torch.Tensor]:
             f"{path} in {source.name} is unsafe: it is a pickle of more than tensors, and loading it could run code. "
             "Use a version of the checkpoint with safetensors files."
         ) from error
-    except (RuntimeError, EOFError, OSError, ValueError, LookupError) as error:
+    except Exception as error:  # the unpickler fails in many ways on a cut file
         raise source.damaged(path, f"PyTorch cannot read it ({error})") from error
     if not (isinstance(tensors, dict) and all(isinstance(value, torch.Tensor) for value in tensors.values())):
         raise source.damaged(path, "it is not a dictionary of tensors")

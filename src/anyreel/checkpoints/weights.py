@@ -98,7 +98,7 @@ def _weights(
 
 
 def _shard_names(source: Source, index: str, file_format: str) -> list[str]:
-    weight_map = source.read_json(index).get("weight_map")
+    weight_map = source.read_config(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise source.damaged(index, "it has no weight_map")
     for name in weight_map.values():
