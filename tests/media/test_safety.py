@@ -243,3 +243,11 @@ def test_a_pipe_takes_text_and_is_never_renamed_over(tmp_path):
     with pytest.raises(OutputError, match="not a regular file"):
         plan(pipe, overwrite=True)
     assert pipe.is_fifo()
+
+
+@posix
+def test_text_for_standard_output_keeps_its_place_when_that_is_a_file(capfd):
+    os.write(1, b"before ")
+    write_text_atomically("/dev/stdout", "report")
+    os.write(1, b" after")
+    assert capfd.readouterr().out == "before report after"

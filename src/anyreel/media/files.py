@@ -150,7 +150,9 @@ def write_text_atomically(path: StrPath, text: str) -> None:
     content = text.encode(errors="backslashreplace")
     with explained(target), Drafts() as drafts:
         if _is_stream(target):
-            with target.open("ab") as stream:
+            # Opened afresh, a redirected standard stream would have its own position, and be written over.
+            descriptor = _standard_descriptor(target)
+            with os.fdopen(descriptor, "wb", closefd=False) if descriptor else target.open("wb") as stream:
                 stream.write(content)
             return
         check_replaceable(target)
@@ -183,7 +185,15 @@ def _claim(draft: Path, name: Path) -> bool:
 def _is_stream(target: Path) -> bool:
     """A pipe or a device such as /dev/stdout, which is written to and must never be renamed over."""
     with explained(target):
-        return target.exists() and (not target.is_file() or target.parent in (Path("/dev"), Path("/dev/fd")))
+        return target.exists() and (not target.is_file() or _standard_descriptor(target) is not None)
+
+
+def _standard_descriptor(target: Path) -> int | None:
+    for descriptor in (1, 2):
+        with suppress(OSError):  # It may be closed.
+            if os.path.samestat(os.fstat(descriptor), target.stat()):
+                return descriptor
+    return None
 
 
 def _through_links(path: Path) -> Path:
