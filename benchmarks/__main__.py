@@ -1,0 +1,105 @@
+"""Time anyreel and its peers in turn on this CPU, and print ratios and the share of the measured peak.
+
+Exits 1 if any two outputs disagree. A missed target is printed, and is no failure.
+"""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anyreel import AnyreelError, platforms
+from anyreel.media import check_writable, write_text_atomically
+from benchmarks import attention, block, machine, report
+from benchmarks.harness import Comparison
+
+CASES = ("attention", "shapes", "block")
+# Wan's rotary table has this many positions along each axis.
+_LONGEST_GRID_SIDE = 1024
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parse(arguments)
+    try:
+        if options.json:
+            check_writable(options.json)
+        with platforms.limit_threads(), torch.no_grad():
+            results = _run(options)
+    except AnyreelError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0 if all(contender["agrees"] for result in results for contender in result["contenders"]) else 1
+
+
+def _run(options: argparse.Namespace) -> list[dict[str, Any]]:
+    host = machine.describe()
+    print(report.machine_text(host), flush=True)
+    dtypes = [getattr(torch, name) for name in options.dtype] or machine.native_dtypes()
+    results: list[dict[str, Any]] = []
+    try:
+        for case in options.cases or CASES:
+            for dtype in dtypes:
+                # Taken on both sides, since a peak measured too low would flatter every share.
+                before = machine.measure_peaks(dtype)
+                comparisons = _compare(case, dtype, options)
+                peaks = {isa: max(rate, before[isa]) for isa, rate in machine.measure_peaks(dtype).items()}
+                table = [report.summarise(case, comparison, peaks, host["flags"]) for comparison in comparisons]
+                print(f"\n{report.results_text(table)}", flush=True)
+                results += table
+    finally:
+        # What was finished before an interrupt may have taken a long time.
+        if options.json and results:
+            record = {"version": report.VERSION, "machine": host, "results": results}
+            write_text_atomically(options.json, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
+    return results
+
+
+def _compare(case: str, dtype: torch.dtype, options: argparse.Namespace) -> list[Comparison]:
+    if case == "attention":
+        tokens = options.tokens or math.prod(options.grid)
+        return [attention.long_attention(tokens, options.heads or 2, dtype, options.rounds or 3)]
+    if case == "shapes":
+        return list(attention.sweep(dtype, options.rounds or 7))
+    return [block.block(options.grid, options.heads or 12, dtype, options.rounds or 2, options.peers)]
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="case", help=f"any of {', '.join(CASES)} (default: all)")
+    add("--grid", type=_grid, default=(21, 30, 52), help="tokens as FRAMESxHEIGHTxWIDTH (default: 21x30x52)")
+    add("--tokens", type=_count, help="for attention (default: as many as the grid has)")
+    add("--heads", type=_count, help="default: 2 for attention, 12 for block")
+    add("--rounds", type=_count, help="turns for each contender (default: 3 for attention, 7 for shapes, 2 for block)")
+    add("--dtype", nargs="+", choices=("float32", "bfloat16"), default=[], help="default: those native to this CPU")
+    add("--peers", nargs="+", choices=block.PEERS, default=list(block.PEERS), help="for block (default: all)")
+    add("--json", metavar="FILE", help="also write every figure to this file")
+    options = parser.parse_args(arguments)
+    # argparse's own `choices` refuses an empty list before Python 3.12.
+    if unknown := [case for case in options.cases if case not in CASES]:
+        parser.error(f"unknown case {unknown[0]!r}; choose from {', '.join(CASES)}")
+    if options.tokens and "block" in options.cases and "attention" not in options.cases:
+        parser.error("block takes its size from --grid, not --tokens")
+    options.peers = list(dict.fromkeys(options.peers))
+    return options
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
+    return int(text)
+
+
+def _grid(text: str) -> tuple[int, ...]:
+    sides = tuple(map(_count, text.lower().replace("×", "x").split("x")))
+    if len(sides) != 3 or max(sides) > _LONGEST_GRID_SIDE:
+        raise argparse.ArgumentTypeError(f"expected three sides up to {_LONGEST_GRID_SIDE}, such as 21x30x52")
+    return sides
+
+
+if __name__ == "__main__":
+    sys.exit(main())

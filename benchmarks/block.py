@@ -1,0 +1,115 @@
+"""One block of Wan2.1-1.3B: anyreel, stock Diffusers, Diffusers under torch.compile, and OpenVINO."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from diffusers import WanTransformer3DModel
+from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
+
+import anyreel
+from benchmarks.attention import WAN_TOKENS, Sizes
+from benchmarks.checkpoint import Shape, empty_transformer
+from benchmarks.harness import Comparison, Contender, Unavailable, race
+from benchmarks.openvino_peer import compile_openvino
+from benchmarks.weights import random_weight
+
+TEXT_TOKENS = 512
+_HEAD_DIM = 128
+_WARM_UP_GRID = (2, 6, 10)
+# With flatter logits, attention over thousands of keys is a plain average, and a wrong one would pass the check.
+_LOGIT_GAIN = 3
+
+Inputs = Sequence[torch.Tensor]
+
+
+class _Block(torch.nn.Module):
+    """A model's first block, with tensors alone for arguments, as tracers want."""
+
+    def __init__(self, model: WanTransformer3DModel) -> None:
+        super().__init__()
+        self.block = model.blocks[0]
+
+    def forward(
+        self, hidden: torch.Tensor, text: torch.Tensor, modulation: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+    ) -> torch.Tensor:
+        return self.block(hidden, text, modulation, (cos, sin))
+
+
+def _diffusers(model: WanTransformer3DModel, inputs: Inputs, few: Inputs) -> Contender:
+    block = _Block(model)
+    return Contender("Diffusers", partial(block, *inputs), partial(block, *few))
+
+
+def _compiled(model: WanTransformer3DModel, inputs: Inputs, few: Inputs) -> Contender:
+    block = _Block(model)
+    # Ahead of time, so that it is specialised to the full shape without the cost of running it.
+    function = torch.compile(lambda *tensors: block(*tensors), fullgraph=True, dynamic=False)
+    compiled = function.aot_compile((tuple(inputs), {}))
+    return Contender("torch.compile", partial(compiled, *inputs), warm_up=lambda: None)
+
+
+def _openvino(model: WanTransformer3DModel, inputs: Inputs, few: Inputs) -> Contender:
+    run = compile_openvino(copy.deepcopy(_Block(model)).float(), few, inputs, inputs[0].dtype)
+    return Contender("OpenVINO", run, warm_up=lambda: None)
+
+
+PEERS: dict[str, Callable[[WanTransformer3DModel, Inputs, Inputs], Contender]] = {
+    "diffusers": _diffusers,
+    "compile": _compiled,
+    "openvino": _openvino,
+}
+
+
+def block(grid: Sequence[int], heads: int, dtype: torch.dtype, rounds: int, peers: Sequence[str]) -> Comparison:
+    """With other than 12 heads, the whole block is narrowed or widened in proportion."""
+    ffn_dim = Shape.ffn_dim * heads // Shape.heads
+    stock = _model(Shape(layers=1, heads=heads, ffn_dim=ffn_dim, text_dim=64), dtype)
+    inputs, few = _inputs(stock, grid, dtype), _inputs(stock, _WARM_UP_GRID, dtype)
+    tokens, dim = math.prod(grid), heads * _HEAD_DIM
+    own, cross = (Sizes(1, heads, tokens, keys, _HEAD_DIM) for keys in (tokens, TEXT_TOKENS))
+
+    accelerated = copy.deepcopy(stock)
+    anyreel.accelerate(accelerated)
+    ours = _Block(accelerated)
+    contenders = [Contender("anyreel", partial(ours, *inputs), partial(ours, *few), own.kernel(dtype))]
+    absent = {}
+    for name in peers:
+        try:
+            contenders.append(PEERS[name](stock, inputs, few))
+        except Unavailable as error:
+            absent[name] = str(error)
+        except Exception as error:  # Such as no C++ compiler for Inductor. The others can still be timed.
+            absent[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+    # The block's input is left out of the check, since it is most of the output.
+    timings = race(contenders, rounds, dtype, baseline=inputs[0])
+    linears = 2 * dim * (tokens * (6 * dim + 2 * ffn_dim) + TEXT_TOKENS * 2 * dim)
+    problem = f"{'×'.join(map(str, grid))}, {heads} heads"
+    is_full_size = (tokens, heads) == (WAN_TOKENS, Shape.heads)
+    return Comparison(problem, dtype, own.flops + cross.flops + linears, is_full_size, timings, absent)
+
+
+def _model(shape: Shape, dtype: torch.dtype) -> WanTransformer3DModel:
+    """As `from_pretrained(dtype=dtype)` would give it: some modules stay in float32."""
+    model = empty_transformer(shape)
+    weights = {}
+    for name, weight in model.named_parameters():
+        stays = not set(name.split(".")).isdisjoint(model._keep_in_fp32_modules)
+        weights[name] = random_weight(name, weight.shape, torch.float32 if stays else dtype, seed=0)
+    weights["blocks.0.attn1.norm_q.weight"] *= _LOGIT_GAIN
+    model.load_state_dict(weights, assign=True)
+    model.rope = WanRotaryPosEmbed(_HEAD_DIM, model.config.patch_size, model.config.rope_max_seq_len)
+    return model.eval().requires_grad_(False)
+
+
+def _inputs(model: WanTransformer3DModel, grid: Sequence[int], dtype: torch.dtype) -> Inputs:
+    generator = torch.Generator().manual_seed(0)
+    dim = model.config.num_attention_heads * _HEAD_DIM
+    hidden, text, modulation = (
+        torch.randn(1, rows, dim, generator=generator).to(dtype) for rows in (math.prod(grid), TEXT_TOKENS, 6)
+    )
+    latent_sides = [side * patch for side, patch in zip(grid, model.config.patch_size, strict=True)]
+    return (hidden, text, modulation / 2, *model.rope(torch.empty(1, 0, *latent_sides)))

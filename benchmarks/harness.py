@@ -1,0 +1,108 @@
+"""Time contenders in turn on the same problem, and check that they agree."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+import torch
+
+from anyreel.kernels import KernelChoice
+
+# Relative difference allowed between two right answers.
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+# Quicker calls are repeated to fill a turn, so that the clock and one preemption do not decide the result.
+SHORTEST_TURN_SECONDS = 0.05
+
+
+class Unavailable(Exception):
+    """A contender cannot run here. The message says why and what would help."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    run: Callable[[], torch.Tensor]
+    warm_up: Callable[[], object]
+    # Set for anyreel alone: the attention kernel and its instruction set. None marks a peer.
+    kernel: KernelChoice | None = None
+    # Entered around each turn, outside the timing.
+    context: Callable[[], AbstractContextManager[object]] = nullcontext
+
+
+@dataclass
+class Timing:
+    name: str
+    kernel: KernelChoice | None
+    seconds: list[float] = field(default_factory=list)  # Per call, one for each round.
+    difference: float = 0.0  # From the first contender's output, relative; the worst of the rounds.
+    agrees: bool = True
+
+    @property
+    def best(self) -> float:
+        """Interference only ever adds time, so the best round is the steadiest estimate."""
+        return min(self.seconds)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One problem, and how each contender did on it."""
+
+    problem: str
+    dtype: torch.dtype
+    flops: int
+    # Whether this is the size for which the targets were set.
+    is_full_size: bool
+    timings: list[Timing]
+    # The contenders that could not run, each with the reason.
+    absent: dict[str, str] = field(default_factory=dict)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def race(
+    contenders: Sequence[Contender], rounds: int, dtype: torch.dtype, baseline: torch.Tensor | float = 0.0
+) -> list[Timing]:
+    """Give each contender one turn a round. Outputs are compared with the first one's, less `baseline`."""
+    timings = [Timing(contender.name, contender.kernel) for contender in contenders]
+    for contender in contenders:
+        with contender.context():
+            contender.warm_up()
+    expected = None
+    for number in range(rounds):
+        # The order rotates, so that none always follows the same neighbour or runs on the hottest chip.
+        for place in range(len(contenders)):
+            index = (place + number) % len(contenders)
+            timing = timings[index]
+            seconds, output = _turn(contenders[index])
+            timing.seconds.append(seconds)
+            if seconds > 1:
+                print(f"round {number + 1} of {rounds}: {timing.name} {seconds:.1f} s", file=sys.stderr)
+            output = output.float() - baseline
+            expected = output if expected is None else expected
+            timing.difference = max(timing.difference, _difference(output, expected))
+            timing.agrees = timing.difference <= TOLERANCES[dtype]
+            del output
+    return timings
+
+
+def _turn(contender: Contender) -> tuple[float, torch.Tensor]:
+    with contender.context():
+        calls = 0
+        start = time.perf_counter()
+        while True:
+            output = contender.run()
+            calls += 1
+            if (elapsed := time.perf_counter() - start) >= SHORTEST_TURN_SECONDS:
+                return elapsed / calls, output
+
+
+def _difference(output: torch.Tensor, expected: torch.Tensor) -> float:
+    if output.shape != expected.shape:
+        return math.inf
+    difference = float((output - expected).norm() / expected.norm())
+    return math.inf if math.isnan(difference) else difference

@@ -1,0 +1,28 @@
+"""The speeds that anyreel is held to, and where each applies."""
+
+from collections.abc import Collection
+
+import torch
+
+from benchmarks.harness import Comparison
+
+PEAK = "peak"
+# "Does not lose", less what two runs of the same code differ by.
+_LEVEL = 0.95
+
+
+def targets(case: str, comparison: Comparison, isa: str, flags: Collection[str]) -> dict[str, float]:
+    """The least ratio to each peer, or share of PEAK, for anyreel running on `isa` on a CPU with these flags."""
+    if not comparison.is_full_size:
+        return {}
+    # With AMX, bfloat16 is left to SDPA.
+    on_bf16_units = comparison.dtype == torch.bfloat16 and isa == "avx512_bf16" and "amx_bf16" not in flags
+    if case == "shapes":
+        return {"SDPA": _LEVEL}
+    if case == "block":
+        return {"Diffusers": 2.1, "OpenVINO": 1.2} if on_bf16_units else {}
+    if on_bf16_units:
+        return {"SDPA": 4.0, PEAK: 0.7}
+    if isa == "avx512" and comparison.dtype == torch.float32:
+        return {"SDPA": 1.8}
+    return {PEAK: 0.7} if isa == "avx2" else {}
