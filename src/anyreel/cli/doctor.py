@@ -71,7 +71,7 @@ def _platforms(report: Report) -> _Rows:
     current = report["platform"] or {}
     for found in report["platforms"]:
         if not found["count"]:
-            yield found["name"], _refusal(found["reason"], found["fix"] if found["installed"] else None)
+            yield found["name"], _refusal(found["reason"], found["fix"] if found["expected"] else None)
         else:
             in_use = ", in use" if found["name"] == current.get("name") else ""
             yield found["name"], f"{found['count']} device{'s' * (found['count'] > 1)}{in_use}"

@@ -17,6 +17,7 @@ _PATTERNS = tuple(
         r"(://)\S+(?=@)",  # A URL's user and password.
         r"((?<![^\s=,'\"])[\w.-]+:)(?!//)[^\s@]+(?=@)",  # The same without a scheme.
         r"(://[^\s?#]*[?#])[^\s'\"]+",  # A URL's query, where signed links carry their proof.
+        r"(://[^\s/]+/)[^\s'\"]*[\w-]{24}[^\s'\"]*",  # A URL's path, if part of it is long enough to be a token.
         r"(\b(?:bearer|basic)\s+)[\w.~+/=-]{8,}",
         rf"((?:{_SECRET_WORDS})(?:s|d|ord|orization)?['\"]?\s*[=:]\s*)(?:\"[^\"]*\"|'[^']*'|[^\s,;'\"}}]+)",
         r"()(?<![a-z0-9])(?:hf_[a-z0-9]{20,}|sk-[\w-]{16,}|gh[pousr]_\w{20,}|github_pat_\w{20,})",

@@ -25,9 +25,9 @@ logger = logging.getLogger(__name__)
 class Platform:
     """A kind of hardware. A subclass states its facts as class attributes and overrides only what differs."""
 
-    name: ClassVar[str]
-    title: ClassVar[str]  # For messages.
-    device_type: ClassVar[str]  # As in `torch.device`.
+    name: str
+    title: str  # For messages.
+    device_type: str  # As in `torch.device`.
     package: ClassVar[str | None] = None  # The import that adds the device to torch, where torch has not built it in.
     build_attribute: ClassVar[str | None] = None  # The runtime's version is this attribute of `torch.version`.
     install_hint: ClassVar[str] = "Install the vendor's build of torch."
@@ -68,7 +68,7 @@ class Platform:
         if setting not in self._found:
             try:
                 detection = self._detect()
-            except Exception as error:  # Vendor packages raise anything, from ImportError to AssertionError.
+            except (Exception, SystemExit) as error:  # A vendor package without its runtime raises anything.
                 logger.debug("Detection of %s failed", self.name, exc_info=True)
                 reason = f"{self.package or self.title} failed to start ({type(error).__name__}: {error})."
                 detection = Detection(reason=reason, fix=self.install_hint)
@@ -78,8 +78,7 @@ class Platform:
 
     def _detect(self) -> Detection:
         if not self.is_installed():
-            missing = f"{self.package} is not installed" if self.package else f"This torch lacks {self.title} support"
-            return Detection(reason=f"{missing}.", fix=self.install_hint, installed=False)
+            return self.absence()
         entries = self.visible_entries()
         if entries == []:
             return Detection(
@@ -96,6 +95,11 @@ class Platform:
         if self.package:
             return importlib.util.find_spec(self.package.partition(".")[0]) is not None
         return self.runtime_version() is not None
+
+    def absence(self) -> Detection:
+        """What to say when the software is not there."""
+        missing = f"{self.package} is not installed" if self.package else f"This torch lacks {self.title} support"
+        return Detection(reason=f"{missing}.", fix=self.install_hint, expected=False)
 
     def probe(self) -> Detection:
         """Count the devices, once the software has loaded."""
@@ -129,6 +133,10 @@ class Platform:
 
     def torch_device(self, index: int) -> torch.device:
         return torch.device(self.device_type, index)
+
+    def index_of(self, device: torch.device) -> int:
+        """The inverse of `torch_device`."""
+        return device.index or 0
 
     def properties(self, index: int) -> Properties:
         return Properties(name=self.module.get_device_name(index), supports=Support())

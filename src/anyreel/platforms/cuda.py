@@ -43,6 +43,12 @@ class CudaPlatform(Platform):
     def parse_visibility(self, value: str) -> list[str] | None:
         return ordinals_or_uuids(value)
 
+    def absence(self) -> Detection:
+        if self.visible_entries() != [] and (names := nvml.device_names()):
+            reason = f"This machine has a GPU ({names[0]}), but this torch lacks CUDA support."
+            return Detection(reason=reason, fix="Install a CUDA build of torch.")
+        return super().absence()
+
     def probe(self) -> Detection:
         found, driver = super().probe(), nvml.newest_cuda()
         if not found.count:

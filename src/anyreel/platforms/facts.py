@@ -100,7 +100,7 @@ class Detection:
     count: int = 0
     reason: str = ""
     fix: str = ""
-    installed: bool = True  # The software for this platform is there, so its user expects a device.
+    expected: bool = True  # Its software or its hardware is there, so the user counts on this platform.
 
     def __str__(self) -> str:
         return f"{self.reason} {self.fix}".strip()

@@ -31,6 +31,9 @@ class HpuPlatform(Platform):
         self.activate(index)
         return torch.device("hpu", 0)
 
+    def index_of(self, device: torch.device) -> int:
+        return device.index or self._card or 0
+
     def properties(self, index: int) -> Properties:
         self._claim(index)
         name = self.module.get_device_name()

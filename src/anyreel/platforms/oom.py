@@ -10,7 +10,6 @@ _MESSAGES = re.compile(
     r"|can't allocate memory|not enough memory|cannot allocate memory|bad_alloc"  # The CPU allocator, mmap, C++.
     r"|_STATUS_ALLOC_FAILED"  # cuBLAS, cuDNN, hipBLAS.
     r"|invalid buffer size"  # Metal, for one buffer above its limit.
-    r"|RESOURCE_EXHAUSTED"  # XLA.
     r"|PT_DEVMEM Allocation failed",  # Gaudi.
     re.IGNORECASE,
 )
@@ -23,6 +22,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, OSError) and error.errno == errno.ENOMEM:
         return True
     if isinstance(error, RuntimeError) and _MESSAGES.search(str(error)):
+        return True
+    if "RESOURCE_EXHAUSTED" in str(error):  # XLA, whose bindings also raise it as a ValueError.
         return True
     cause = error.__cause__
     return cause is not None and cause is not error and is_out_of_memory(cause)

@@ -25,8 +25,10 @@ def resolve_device(device: DeviceLike = None) -> Device:
     """
     if isinstance(device, Device):
         return device
-    kind, index = _parse(device)
+    kind, index = (device.type, 0) if isinstance(device, torch.device) else _parse(device)
     platform = registry.current() if kind is None else _platform_of(kind, device)
+    if isinstance(device, torch.device):
+        index = platform.index_of(device)
     devices = platform.devices()
     if index >= len(devices):
         reason = registry.fallback_reason() if kind is None else None
@@ -70,8 +72,6 @@ def _candidates(devices: Iterable[DeviceLike] | None) -> list[Device]:
 
 def _parse(device: object) -> tuple[str | None, int]:
     """The kind of device (None for the current platform) and its index."""
-    if isinstance(device, torch.device):
-        return device.type, device.index or 0
     text = "auto" if device is None else str(device).strip().lower()
     if device is None or (isinstance(device, str | int) and not isinstance(device, bool)):
         if text.isdecimal():
@@ -92,7 +92,7 @@ def _platform_of(kind: str, device: object) -> Platform:
     for platform in matches:
         if platform.devices():
             return platform
-    nearest = max(matches, key=lambda platform: platform.detect().installed)
+    nearest = max(matches, key=lambda platform: platform.detect().expected)
     raise UnsupportedError(f"Device {str(device)!r} cannot be used. {nearest.detect()} Or choose device='auto'.")
 
 

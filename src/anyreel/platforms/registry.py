@@ -33,6 +33,16 @@ _BUILT_IN = (
 )
 
 
+class _BrokenPlugin(Platform):
+    def __init__(self, name: str, failure: Detection) -> None:
+        super().__init__()
+        self.name = self.title = self.device_type = name
+        self._failure = failure
+
+    def _detect(self) -> Detection:
+        return self._failure
+
+
 def all_platforms() -> tuple[Platform, ...]:
     """Every platform, usable here or not, in order of preference: third parties' first and the CPU last."""
     return _registered()
@@ -40,10 +50,13 @@ def all_platforms() -> tuple[Platform, ...]:
 
 @cache
 def _registered() -> tuple[Platform, ...]:
-    found: dict[str, Platform] = {}
     plugins = [_load(entry) for entry in sorted(entry_points(group="anyreel.platforms"), key=lambda entry: entry.name)]
+    found: dict[str, Platform] = {}
     for platform in (*plugins, *(kind() for kind in _BUILT_IN)):
-        found.setdefault(platform.name, platform)
+        # A plug-in replaces the built-in platform of its name, unless it is broken.
+        if platform.name not in found or isinstance(found[platform.name], _BrokenPlugin):
+            found.pop(platform.name, None)
+            found[platform.name] = platform
     return tuple(found.values())
 
 
@@ -67,11 +80,11 @@ def forced() -> Platform | None:
 
 
 def fallback_reason() -> str | None:
-    """Why the automatic choice is the CPU although an accelerator's software is installed. Otherwise None."""
+    """Why the automatic choice is the CPU although an accelerator was to be expected. Otherwise None."""
     if forced() or current().name != CpuPlatform.name:
         return None
     detections = (platform.detect() for platform in all_platforms())
-    return " ".join(str(found) for found in detections if found.installed and not found.count) or None
+    return " ".join(str(found) for found in detections if found.expected and not found.count) or None
 
 
 def _load(entry: EntryPoint) -> Platform:
@@ -88,12 +101,5 @@ def _load(entry: EntryPoint) -> Platform:
             fix="Repair or uninstall its package.",
         )
         logger.warning("%s", failure)
-
-        class Broken(Platform):
-            name = title = device_type = f"{entry.name}-plugin"
-
-            def _detect(self) -> Detection:
-                return failure
-
-        return Broken()
+        return _BrokenPlugin(entry.name, failure)
     return platform
