@@ -1,0 +1,1 @@
+"""Block-sparse attention in Triton. `kernel` imports without Triton; `launch` and `programs` need it."""

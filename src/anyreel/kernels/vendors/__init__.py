@@ -1,0 +1,1 @@
+"""Adapters for vendors' dense attention kernels. Each declares what it needs and imports its package on first use."""

@@ -1,0 +1,300 @@
+"""The Triton kernel's results: on a GPU where there is one, and in Triton's interpreter.
+
+Triton reads TRITON_INTERPRET when it is imported, so `test_in_the_interpreter` runs this file again in a new process.
+"""
+
+import math
+import os
+import subprocess
+import sys
+from dataclasses import fields, replace
+from importlib.util import find_spec
+from inspect import signature
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+
+from anyreel.errors import UnsupportedError
+from anyreel.kernels import AttentionProblem, BlockTable, run_kernel, select_kernel
+from anyreel.kernels.selection import forget_choices
+from anyreel.kernels.triton_attention.configs import Config, Tiles, choose_tiles
+from anyreel.kernels.triton_attention.kernel import KERNEL
+from anyreel.kernels.triton_attention.tiling import QUERY_SPAN, tile_table
+from tests.attention import test_upstream_cases as upstream
+from tests.kernels.reference import Case, cases, expand_table, reference_attention, relative_error, tables
+from tests.kernels.simulated_device import real_gpu, simulated_card
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+interpreted_only = pytest.mark.skipif(not INTERPRETED, reason="test_in_the_interpreter runs this")
+UPSTREAM = [
+    name for name, test in vars(upstream).items() if name.startswith("test_") and "kernel" in signature(test).parameters
+]
+
+
+def examples(count):
+    return settings(max_examples=count, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+
+
+@needs_triton
+@pytest.mark.skipif(INTERPRETED, reason="already there")
+def test_in_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "interpreted"]
+    root, environment = Path(__file__).parents[2], os.environ | {"TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert " passed" in result.stdout
+
+
+@pytest.fixture(scope="module", params=["interpreted" if INTERPRETED else pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "gpu":
+        yield real_gpu()
+        return
+    from triton.runtime import interpreter
+
+    from anyreel.kernels.triton_attention import launch
+
+    dot = interpreter.InterpreterBuilder.create_dot
+
+    def dot_with_bf16(self, a, b, *rest):
+        """The interpreter keeps bf16 in uint16 and would multiply those integers."""
+        if a.dtype.is_bf16():
+            wide = [(x.data.astype(np.uint32) << 16).view(np.float32) for x in (a, b)]
+            a, b = (interpreter.TensorHandle(x, interpreter.tl.float32) for x in wide)
+        return dot(self, a, b, *rest)
+
+    with simulated_card("sm80") as patch:
+        patch.setattr(launch, "shared_memory", lambda index: 163 * 1024)
+        patch.setattr(interpreter.InterpreterBuilder, "create_dot", dot_with_bf16)
+        yield "cpu"
+
+
+def moved(x, device):
+    """With its strides, which `Tensor.to` would tidy up."""
+    if isinstance(x, BlockTable):
+        return BlockTable(*(moved(getattr(x, field.name), device) for field in fields(x)))
+    if not isinstance(x, torch.Tensor):
+        return x
+    flat = x.new_empty(0).set_(x.untyped_storage()).to(device)
+    return flat.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def run(case, device, precision="native", **options):
+    """Past the self-check, which has tests of its own and would run anew for each head size."""
+    q, k, v, key_bias, table = (moved(x, device) for x in (case.q, case.k, case.v, case.key_bias, case.table))
+    scale = q.shape[3] ** -0.5 if case.scale is None else case.scale
+    before = [x.clone() for x in (q, k, v)]
+    out, lse = KERNEL.run(
+        q, k, v, scale=scale, key_bias=key_bias, table=table, precision=precision, return_lse=True, **options
+    )
+    torch.testing.assert_close([q, k, v], before, atol=0, rtol=0, equal_nan=True)
+    return out.cpu(), lse.cpu()
+
+
+def random_case(tokens=150, head_dim=64, dtype=torch.float32, heads=1):
+    q, k, v = torch.randn(3, 1, tokens, heads, head_dim, generator=torch.Generator().manual_seed(0)).to(dtype)
+    return Case(q, k, v, None, None, None)
+
+
+def int8_errors(case, device):
+    out, lse = run(case, device, "int8")
+    expected, expected_lse = reference_attention(case.q, case.k, case.v, **case.options)
+    blind = expected_lse == -math.inf
+    assert out.dtype == case.q.dtype
+    assert torch.equal(lse == -math.inf, blind)
+    assert not out[blind].any()
+    return relative_error(out, expected), float((lse - expected_lse).masked_fill(blind, 0).abs().max())
+
+
+@examples(25)
+@given(case=cases(max_tokens=150))
+def test_matches_the_reference(device, case):
+    case.check(*run(case, device))
+
+
+@examples(12)
+@given(case=cases(max_tokens=150))
+def test_int8_is_near_the_reference(device, case):
+    error, lse_error = int8_errors(case, device)
+    assert error < 0.04
+    assert lse_error < 0.15  # of the worst row
+
+
+@pytest.mark.parametrize("precision", ["native", "int8"])
+@pytest.mark.parametrize(("queries", "keys"), [(16, 32), (32, 64), (128, 64)])
+def test_long_blocks_at_other_tile_sizes(device, queries, keys, precision):
+    blocks = torch.tensor([[[[0, 135], [135, 0], [135, 33]]]], dtype=torch.int32)
+    mask = torch.tensor([[[[1, 1, 0], [1, 1, 1], [1, 0, 1]]]]).bool()
+    case = replace(random_case(170, 32, torch.float16), table=BlockTable.from_mask(mask, blocks, blocks))
+    tiles = choose_tiles(32, 2, 1 << 16)._replace(keys=keys, configs=(Config(queries, 4, 2),))
+    out, _ = run(case, device, precision, tiles=tiles)
+    expected, _ = reference_attention(case.q, case.k, case.v, **case.options)
+    assert relative_error(out, expected) < (1e-3 if precision == "native" else 0.02)
+
+
+def test_int8_centres_keys_and_restores_the_log_sum_exp(device):
+    case = random_case()
+    error, lse_error = int8_errors(replace(case, k=case.k + 30), device)  # uncentred, 8 bits would leave 7% noise
+    assert error < 0.02
+    assert lse_error < 0.03
+
+
+def test_int8_keeps_small_value_channels_beside_a_large_one(device):
+    case = random_case()
+    case.v[..., 0] *= 1000
+    expected, _ = reference_attention(case.q, case.k, case.v)
+    assert relative_error(run(case, device, "int8")[0][..., 1:], expected[..., 1:]) < 0.02
+
+
+def test_int8_keeps_many_weak_keys_beside_a_strong_one(device):
+    case = random_case(1024, 32)
+    bias = torch.zeros(1, 1, 1024).index_fill(2, torch.tensor(0), 7.0)  # the others are each 1/1000 of its weight
+    _, lse_error = int8_errors(replace(case, q=case.q[:, :16] / 4, key_bias=bias), device)
+    assert lse_error < 0.06  # losing them all would give 0.7
+
+
+@pytest.mark.parametrize("precision", ["native", "int8"])
+def test_masked_keys_may_hold_anything(device, precision):
+    case = replace(random_case(), key_bias=torch.zeros(1, 1, 150))
+    case.key_bias[..., 100:] = -math.inf
+    clean = run(case, device, precision)
+    case.k[:, 100:], case.v[:, 100:120], case.v[:, 120:] = math.nan, math.inf, 1e30
+    torch.testing.assert_close(run(case, device, precision), clean, atol=0, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
+@pytest.mark.parametrize("precision", ["native", "int8"])
+@pytest.mark.parametrize("name", "qkv")
+def test_a_nan_reaches_the_output(device, name, precision):
+    case = random_case(70)
+    getattr(case, name)[0, 3, 0, 5] = math.nan
+    assert run(case, device, precision)[0].isnan().any()
+
+
+def test_the_lowest_finite_bias_is_no_mask(device):
+    case = replace(random_case(70), key_bias=torch.full((1, 1, 70), torch.finfo(torch.float32).min))
+    torch.testing.assert_close(run(case, device)[0], case.v.mean(1, keepdim=True).expand_as(case.v))
+
+
+def test_float32_is_not_tf32(device):
+    case = random_case(head_dim=128)
+    assert relative_error(run(case, device)[0], reference_attention(case.q, case.k, case.v)[0]) < 2e-6
+
+
+@pytest.mark.parametrize("precision", ["native", "int8"])
+def test_the_self_check_passes_and_auto_takes_tables(device, precision):
+    problem = AttentionProblem(
+        device, "float16", 1, 12, 32760, 32760, 32, precision, table=True, key_bias=True, lse=True
+    )
+    assert select_kernel(problem).name == "triton"
+
+
+def test_auto_leaves_exact_dense_attention_to_others(device):
+    choice = select_kernel(AttentionProblem(device, "bfloat16", 1, 12, 32760, 32760, 128))
+    assert choice.name in ("sdpa", "flash2", "flash3")
+
+
+def test_one_miscompiled_configuration_rules_the_kernel_out(device, monkeypatch):
+    from anyreel.kernels.triton_attention import launch
+
+    attention = launch.attention
+
+    def miscompiled(*arguments):
+        out, lse = attention(*arguments)
+        return out * (1.1 if arguments[-1].configs[0].queries == 128 else 1), lse
+
+    monkeypatch.setattr(launch, "attention", miscompiled)
+    monkeypatch.setattr(KERNEL, "_verdicts", {})
+    forget_choices()
+    problem = AttentionProblem(device, "float16", 1, 1, 100, 100, 16, table=True)
+    choice = select_kernel(problem)
+    assert choice.name == "portable"
+    assert "failed its self-check" in choice.passed_over["triton"]
+    with pytest.raises(UnsupportedError, match=r"output is off by 0\.1"):
+        select_kernel(problem, "triton")
+
+
+@interpreted_only
+def test_the_dense_path_reads_nothing_back(device):
+    from anyreel.kernels.triton_attention import launch
+
+    class NoLaunch:
+        def __getitem__(self, grid):
+            return lambda **arguments: None
+
+    q, bias = torch.empty(2, 300, 3, 64, device="meta"), torch.empty(1, 1, 300, device="meta")  # reading these raises
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch.programs, "pack_keys", NoLaunch())
+        patch.setattr(launch, "_tuned", lambda *key: NoLaunch())
+        for int8 in (False, True):
+            assert launch.attention(q, q, q, 1.0, bias, None, int8, choose_tiles(64, 1, 1 << 16))[0].shape == q.shape
+
+
+@interpreted_only
+def test_large_problems_are_tuned_once(device, monkeypatch):
+    from triton.runtime.autotuner import Autotuner
+
+    from anyreel.kernels.triton_attention import launch
+
+    timed = []
+
+    def do_bench(self, call, quantiles):
+        timed.append(call())
+        return [1 / len(timed)] * 3
+
+    monkeypatch.setattr(Autotuner, "do_bench", do_bench)
+    monkeypatch.setattr(launch, "_WORTH_TUNING", 100 * 100)
+    for tokens, timings in [(99, 0), (100, 4), (110, 4)]:
+        case = random_case(tokens, 16, torch.float16)
+        case.check(*run(case, device))
+        assert len(timed) == timings
+
+
+@interpreted_only
+@pytest.mark.skipif(not os.environ.get("ATTENTION_CASES"), reason="ATTENTION_CASES is not set")
+@pytest.mark.parametrize("name", UPSTREAM)
+def test_upstream_cases(device, name, monkeypatch):
+    monkeypatch.setattr(KERNEL, "_check", lambda problem: None)
+    large = Tiles(channels=32, keys=128, configs=(Config(128, 8, 2),))  # the interpreter's time is per tile
+    monkeypatch.setattr("anyreel.kernels.triton_attention.kernel.choose_tiles", lambda *problem: large)
+    test = getattr(upstream, name)
+    listed = [mark.args[1] for mark in test.pytestmark if mark.args[0] != "kernel"]
+    for arguments in listed[0] if listed else [()]:
+        test("triton", *arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["native", "int8"])
+def test_offsets_beyond_32_bits(precision):
+    device, case = real_gpu(), random_case(150, 64, torch.float16)
+    stride = 2**31 // 128  # the last rows start past element 2³¹; this takes 5 GB
+    spread = torch.empty(150, stride, dtype=torch.float16, device=device)[:, :192].unflatten(1, (3, 1, 1, 64))
+    q, k, v = spread.permute(1, 2, 0, 3, 4).copy_(torch.stack([case.q, case.k, case.v]))
+    out, _ = run_kernel(q, k, v, precision=precision, kernel="triton")
+    assert relative_error(out.cpu(), reference_attention(case.q, case.k, case.v)[0]) < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "limit"), [("native", 0.005), ("int8", 0.03)])
+def test_a_real_size_after_tuning(precision, limit):
+    device, case = real_gpu(), random_case(32760, 128, torch.bfloat16, heads=2)
+    out, _ = run_kernel(*(x.to(device) for x in (case.q, case.k, case.v)), precision=precision, kernel="triton")
+    assert relative_error(out[:, -200:].cpu(), reference_attention(case.q[:, -200:], case.k, case.v)[0]) < limit
+
+
+@examples(50)
+@given(table=tables(2, 2, 400, 300))
+def test_tiling_keeps_the_selection(table):
+    tiled = tile_table(table, 2, 2, 400, 300, 32)
+    assert tiled.query_tiles[..., 1].max() <= QUERY_SPAN
+    assert tiled.key_tiles[..., 1].max() <= 32
+    block = tiled.query_tiles[..., 2].long()
+    selected, counts = tiled.selected.take_along_dim(block[..., None], 2), tiled.counts.gather(2, block)
+    again = BlockTable(tiled.query_tiles[..., :2], tiled.key_tiles, selected, counts, tiled.query_rows, tiled.key_rows)
+    for item, head in [(0, 1), (1, 0)]:
+        actual, expected = (expand_table(x, item, head, 400, 300) for x in (again, table))
+        assert all(map(torch.equal, actual, expected))
