@@ -66,9 +66,9 @@ def test_this_machine_without_diffusers_or_transformers(tmp_path):
         ("diffusers", False),
         ("transformers", False),
     ]
-    tested = {kernel["name"]: kernel["self_test"] for kernel in report["kernels"] if kernel["usable"]}
+    tested = {kernel["name"]: kernel for kernel in report["kernels"] if kernel["usable"]}
     assert {"sdpa", "portable"} <= set(tested)
-    assert all(0 < test["error"] <= test["tolerance"] for test in tested.values())
+    assert all(0 < kernel["self_test"]["error"] <= kernel["tolerance"] for kernel in tested.values())
     assert "self-test passed" in doctor.render(report)
 
 
@@ -146,8 +146,8 @@ def test_an_unusable_forced_platform_is_a_problem_beside_the_rest(machine, exami
 def test_a_failing_self_test_is_a_problem_and_the_other_kernels_go_on(machine, examine, monkeypatch, outcome):
     statuses = [
         KernelStatus("cpp", False, reason="It was not built", fix="Install a compiler."),
-        KernelStatus("sdpa", True),
-        KernelStatus("portable", True),
+        KernelStatus("sdpa", True, tolerance=1e-5),
+        KernelStatus("portable", True, tolerance=1e-5),
     ]
     monkeypatch.setattr(kernels, "kernel_statuses", lambda device: statuses)
     monkeypatch.setattr(kernels, "self_test", lambda name, _: outcome() if name == "sdpa" else 1e-7, raising=False)

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 Report = dict[str, Any]
 
 _FORMAT_VERSION = 1
-# The relative error allowed to a self-test: several times the rounding of its coarsest format.
-_TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2, "int8": 5e-2, "fp8": 1.5e-1, "fp4": 4e-1}
 _TUNING_VARIABLES = ("CUDA_DEVICE_ORDER", "OMP_NUM_THREADS", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
@@ -135,16 +133,14 @@ def _platform(current: "Platform") -> Report:
 
 def _add_kernels(report: Report, device: "Device") -> None:
     from anyreel import kernels
-    from anyreel.kernels.selection import load_kernel
 
     for status in kernels.kernel_statuses(device.torch_device):
         entry = {"device": str(device), **asdict(status), "self_test": None}
         report["kernels"].append(entry)
         if not status.usable:
             continue
-        needs = load_kernel(status.name).needs
-        tolerance = _TOLERANCES[needs.dtypes[0] if needs.precisions[0] == "native" else needs.precisions[0]]
-        entry["self_test"] = test = {"passed": False, "error": None, "tolerance": tolerance}
+        tolerance = status.tolerance
+        entry["self_test"] = test = {"passed": False, "error": None}
         with _noting(report, f"the {status.name} kernel on {device}"):
             error = kernels.self_test(status.name, device.torch_device)
             test.update(passed=error <= tolerance, error=error if math.isfinite(error) else None)

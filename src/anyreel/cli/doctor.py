@@ -104,7 +104,7 @@ def _kernel(kernel: Report) -> tuple[str, str]:
         return label, _refusal(kernel["reason"], kernel["fix"])
     test = kernel["self_test"]
     variant = f" ({kernel['variant']})" if kernel["variant"] else ""
-    error = "" if test["error"] is None else f": error {test['error']:.1e}, limit {test['tolerance']:.0e}"
+    error = "" if test["error"] is None else f": error {test['error']:.1e}, limit {kernel['tolerance']:.0e}"
     return label, f"usable{variant}, self-test {'passed' if test['passed'] else 'FAILED'}{error}"
 
 
