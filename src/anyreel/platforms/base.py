@@ -6,6 +6,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -253,6 +254,10 @@ class Platform:
             return cast(torch.Stream, self.module.current_stream(device.index))
         # One call into C++, where the vendor modules build a Python object each time. A cache could go stale.
         return torch.accelerator.current_stream(device.index)
+
+    def without_convolution_search(self) -> AbstractContextManager[object]:
+        """Inside, a convolution of a new shape starts at once, where the vendor's library would first time kernels."""
+        return nullcontext()
 
     def seed(self, seed: int) -> None:
         self.module.manual_seed_all(seed)

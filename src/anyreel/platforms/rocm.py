@@ -1,5 +1,8 @@
 """AMD GPUs, which a ROCm build of torch serves through `torch.cuda`."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import takewhile
 from typing import cast
 
@@ -39,6 +42,12 @@ class RocmPlatform(Platform):
     default_collectives = Collectives(backend="nccl", library="RCCL", library_path="librccl.so.1")
     ray_resource = "GPU"
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._immediate_lock = threading.Lock()
+        self._immediate_users = 0
+        self._immediate_mode = ExitStack()
+
     def visible_entries(self) -> list[str] | None:
         """ROCR's variable filters first. HIP's, or failing that CUDA's, then indexes what is left."""
         hip, cuda, rocr = map(env.raw, self.visibility_variables)
@@ -70,6 +79,21 @@ class RocmPlatform(Platform):
                 quantizations=PORTABLE_QUANTIZATIONS.union(["fp8"] if fp8 else []),
             ),
         )
+
+    @contextmanager
+    def without_convolution_search(self) -> Iterator[None]:
+        """MIOpen's immediate mode. The switch is process-wide, so the last thread to leave puts it back."""
+        with self._immediate_lock:
+            if not self._immediate_users:
+                self._immediate_mode.enter_context(torch.backends.miopen.flags(immediate=True))
+            self._immediate_users += 1
+        try:
+            yield
+        finally:
+            with self._immediate_lock:
+                self._immediate_users -= 1
+                if not self._immediate_users:
+                    self._immediate_mode.close()
 
     def activate(self, index: int) -> None:
         super().activate(index)

@@ -1,0 +1,284 @@
+import copy
+import gc
+import logging
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from diffusers import AutoencoderKLWan
+from torch.utils.flop_counter import FlopCounterMode
+
+from anyreel import platforms
+from anyreel.errors import SettingsError, UnsupportedError
+from anyreel.families.wan import decoder as decoding
+from anyreel.families.wan import decoder_layers
+from anyreel.families.wan.convolutions import Storage
+from anyreel.families.wan.decoder import Decoder, fits, install
+from anyreel.platforms.rocm import RocmPlatform
+from tests.parity import relative_error
+
+SMALL = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1, "temperal_downsample": [True, True]}
+CONFIGS = {
+    "small": SMALL,
+    "bundled": {"base_dim": 8, "num_res_blocks": 1},
+    "wan2.2": {
+        "base_dim": 4,
+        "decoder_base_dim": 6,
+        "z_dim": 5,
+        "is_residual": True,
+        "patch_size": 2,
+        "in_channels": 12,
+        "out_channels": 12,
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def make_vae(name="small", **config):
+    """With weights under which every branch matters, and few pixels reach the clamp."""
+    torch.manual_seed(0)
+    vae = AutoencoderKLWan(**CONFIGS[name] | config).eval()
+    for key, weight in vae.named_parameters():
+        if key.endswith("gamma"):
+            weight.normal_(1, 0.2)
+        elif key.endswith("bias"):
+            weight.normal_(0, 0.1)
+        else:
+            weight.normal_(0, weight[0].numel() ** -0.5)
+    vae.decoder.conv_out.weight.mul_(0.5)
+    return vae
+
+
+def noise(vae, *size, batch=1, seed=1):
+    return torch.randn(batch, vae.config.z_dim, *size, generator=torch.Generator().manual_seed(seed)).to(vae.dtype)
+
+
+def make_decoder(vae):
+    return Decoder(vae, platforms.resolve_device("cpu"))
+
+
+def as_video(pictures):
+    return torch.stack(list(pictures)).permute(3, 0, 1, 2)[None].clamp(-1, 1)
+
+
+def assert_same(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert expected.std() > 0.1
+    assert relative_error(actual, expected) < 1e-5
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("size", [(1, 3, 2), (2, 1, 1), (3, 1, 3), (5, 3, 5)])
+def test_matches_stock(name, size):
+    vae = make_vae(name)
+    z = noise(vae, *size)
+    assert_same(as_video(make_decoder(vae)(z[0])), vae.decode(z).sample)
+
+
+@pytest.mark.parametrize("name", ["small", "wan2.2"])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_matches_stock_as_other_devices_run_it(name, channels_last, monkeypatch):
+    monkeypatch.setattr(type(platforms.resolve_device("cpu").platform), "prefers_channels_last", channels_last)
+    monkeypatch.setattr(Storage, "accumulates_in_place", lambda _: False)
+    vae = make_vae(name)
+    z = noise(vae, 4, 2, 3)
+    assert_same(as_video(make_decoder(vae)(z[0])), vae.decode(z).sample)
+
+
+def test_matches_stock_when_norms_run_in_bands(monkeypatch):
+    monkeypatch.setattr(decoder_layers, "_BAND_BYTES_PER_THREAD", 1000 // torch.get_num_threads())
+    vae = make_vae()
+    z = noise(vae, 2, 5, 3)
+    assert_same(as_video(make_decoder(vae)(z[0])), vae.decode(z).sample)
+
+
+@pytest.mark.parametrize("name", ["bundled", "wan2.2"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_errs_at_most_twice_as_much_as_stock(name, dtype):
+    vae = make_vae(name).to(dtype)
+    z = noise(vae, 3, 2, 3)
+    # From the rounded weights, so that an error that both share does not hide the difference.
+    exact = copy.deepcopy(vae).float().decode(z.float()).sample
+    ours = as_video(make_decoder(vae)(z[0]))
+    assert relative_error(ours, exact) <= 2 * relative_error(vae.decode(z).sample, exact)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(torch.float32, 0), (torch.float16, 0), (torch.float16, 6e4)])
+def test_norm_takes_extreme_pixels(dtype, value):
+    stock = make_vae().to(dtype).decoder.norm_out
+    frame = torch.full((1, 4, 2, 2), value, dtype=dtype)
+    norm = decoder_layers.Norm(stock, Storage(frame.device, dtype, torch.contiguous_format), silu=False)
+    torch.testing.assert_close(norm(frame, torch.empty_like(frame)), stock(frame[:, :, None])[:, :, 0])
+
+
+def test_one_picture_takes_about_a_third_of_stocks_arithmetic(monkeypatch):
+    monkeypatch.setattr(Storage, "accumulates_in_place", lambda _: False)  # The counter does not know that operator.
+    vae = make_vae("bundled")
+    z, decoder = noise(vae, 1, 8, 8), make_decoder(vae)
+    with FlopCounterMode(display=False) as stock:
+        vae.decode(z)
+    with FlopCounterMode(display=False) as ours:
+        list(decoder(z[0]))
+    assert 0.3 < ours.get_total_flops() / stock.get_total_flops() < 0.4
+
+
+@pytest.mark.parametrize("name", ["small", "wan2.2"])
+def test_memory_is_flat_in_length(name):
+    def held():
+        tensors = (thing for thing in gc.get_objects() if type(thing) is torch.Tensor)
+        return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+
+    vae = make_vae(name)
+    pictures = enumerate(make_decoder(vae)(noise(vae, 8, 2, 2)[0]))
+    gc.collect()
+    early, late = (held() for index, _ in pictures if index in (12, 24))
+    assert late == early
+
+
+def test_leaves_its_inputs_alone_and_outlives_the_vae():
+    vae = make_vae()
+    z, weights = noise(vae, 2, 1, 1), copy.deepcopy(vae.state_dict())
+    expected, given, decoder = vae.decode(z).sample, z.clone(), make_decoder(vae)
+    list(decoder(z[0]))
+    assert torch.equal(z, given)
+    torch.testing.assert_close(vae.state_dict(), weights, rtol=0, atol=0)
+    references = [weakref.ref(weight.zero_()) for weight in vae.parameters()]
+    del vae
+    gc.collect()
+    assert all(reference() is None for reference in references)
+    assert_same(as_video(decoder(z[0])), expected)
+
+
+def test_videos_may_be_decoded_at_once():
+    vae = make_vae()
+    decoder, z = make_decoder(vae), noise(vae, 3, 2, 3, batch=2)
+    expected = vae.decode(z).sample
+    in_step = zip(*zip(decoder(z[0]), decoder(z[1]), strict=True), strict=True)
+    assert_same(torch.cat([as_video(pictures) for pictures in in_step]), expected)
+    with ThreadPoolExecutor(2) as pool:
+        assert_same(torch.cat(list(pool.map(lambda latents: as_video(decoder(latents)), z))), expected)
+
+
+def test_neither_heeds_nor_changes_the_callers_modes():
+    vae = make_vae()
+    z, pictures = noise(vae, 2, 2, 2), []
+    with torch.enable_grad(), torch.autocast("cpu"):
+        for picture in make_decoder(vae)(z[0]):
+            assert torch.is_grad_enabled()
+            assert torch.is_autocast_enabled("cpu")
+            pictures.append(picture)
+    assert_same(as_video(pictures), vae.decode(z).sample)
+
+
+def test_denormalises():
+    decoder = make_decoder(make_vae(latents_mean=[1.0, 2.0, 3.0, 4.0], latents_std=[2.0, 1.0, 0.5, 3.0]))
+    assert decoder.denormalise(torch.full((4, 1, 1, 1), 2.0)).flatten().tolist() == [5, 4, 4, 10]
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 1, 2, 2), (3, 1, 2, 2), (4, 0, 2, 2)])
+def test_refuses_other_shapes(shape):
+    with pytest.raises(SettingsError, match=r"\[4, frames, height, width\]"):
+        make_decoder(make_vae())(torch.zeros(shape))
+
+
+def test_miopen_searches_again_only_when_the_last_user_has_left():
+    rocm = RocmPlatform()
+    first, second = rocm.without_convolution_search(), rocm.without_convolution_search()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert torch.backends.miopen.immediate
+    second.__exit__(None, None, None)
+    assert not torch.backends.miopen.immediate
+
+
+def installed(name="small", **config):
+    vae = make_vae(name, **config)
+    install(vae)
+    install(vae)
+    return vae
+
+
+def reload(vae):
+    vae.decoder.conv_in.weight.data.neg_()
+
+
+def offload_whole(vae):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.cpu_offload_with_hook(vae, "cpu")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [AutoencoderKLWan.enable_slicing, AutoencoderKLWan.enable_tiling, AutoencoderKLWan.double, reload, offload_whole],
+)
+def test_installed_decoder_follows_the_vae(change, monkeypatch):
+    stock, vae = make_vae(), installed()
+    z = noise(vae, 3, 2, 3, batch=2)
+    vae.decode(z)
+    change(stock)
+    change(vae)
+    expected = stock.decode(z.to(stock.dtype)).sample
+    monkeypatch.setattr(type(vae.decoder), "forward", lambda *_, **__: pytest.fail("stock's decoder ran"))
+    assert_same(vae.decode(z.to(vae.dtype), return_dict=False)[0], expected)
+
+
+def test_a_copy_of_an_installed_vae_uses_its_own_weights():
+    stock, vae = make_vae("wan2.2"), copy.deepcopy(installed("wan2.2"))
+    reload(stock)
+    reload(vae)
+    z = noise(vae, 2, 1, 2)
+    assert_same(vae.decode(z).sample, stock.decode(z).sample)
+
+
+def offload_layers(vae):
+    pytest.importorskip("accelerate").cpu_offload(vae, "cpu")
+
+
+def replace_layer(vae):
+    vae.decoder.nonlinearity = torch.nn.Tanh()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda vae: vae.enable_tiling(8, 8, 4, 4), "tiling"),
+        (lambda vae: vae.train(), "dropout"),
+        (lambda vae: vae.decoder.conv_in.register_forward_hook(lambda _, __, out: -out), "hooked"),
+        (lambda vae: vae.enable_layerwise_casting(torch.bfloat16, torch.float32), "hooked"),
+        (offload_layers, "hooked"),
+        (replace_layer, "replaced"),
+    ],
+)
+def test_installed_decoder_leaves_to_stock_what_only_it_can_do(change, reason, caplog):
+    decoding._warn_once.cache_clear()
+    z, results = noise(make_vae(), 2, 3, 3), []
+    for vae in (build(dropout=0.1, scale_factor_spatial=4) for build in (make_vae, installed)):
+        change(vae)
+        torch.manual_seed(0)
+        with caplog.at_level(logging.WARNING):
+            results.append(vae.decode(z).sample)
+    assert torch.equal(*results)
+    assert reason in caplog.text
+
+
+def test_installed_decoder_keeps_gradients_and_autocast():
+    stock, vae = make_vae(), installed()
+    z = noise(vae, 2, 2, 2).requires_grad_()
+    with torch.enable_grad():
+        gradients = [torch.autograd.grad(model.decode(z).sample.sum(), z)[0] for model in (stock, vae)]
+    assert torch.equal(*gradients)
+    with torch.autocast("cpu"):
+        assert torch.equal(vae.decode(z).sample, stock.decode(z).sample)
+
+
+def test_install_refuses_other_models():
+    assert fits(make_vae())
+    with pytest.raises(UnsupportedError, match="not Linear"):
+        install(torch.nn.Linear(1, 1))
