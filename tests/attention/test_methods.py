@@ -118,8 +118,19 @@ def test_small_temporaries_change_nothing(method, monkeypatch):
     expected = attend(q, k, v, method, context=AttentionContext(text=TEXTS["text first"]), **options)
     monkeypatch.setattr(blocks, "_CPU_ELEMENTS", 100)
     monkeypatch.setattr(blocks, "_PRODUCT_ROWS", 3)
-    monkeypatch.setattr(vmoba, "_PARTIAL_ELEMENTS", 1000)
+    monkeypatch.setattr(vmoba, "_CPU_PARTIALS", 1000)
     out = attend(q, k, v, method, context=AttentionContext(text=TEXTS["text first"]), **options)
+    torch.testing.assert_close(out, expected)
+
+
+@each_method
+def test_the_branches_for_accelerators_agree_when_simulated(method, monkeypatch):
+    q, k, v, tensors = inputs(method)
+    options = {"grid": GRID, "tensors": tensors, "key_mask": holes(*q.shape[:2]), "kernel": "portable"}
+    expected = attend(q, k, v, method, **options)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))
+    with torch.device("meta"):  # a tensor made without naming its device lands here, and fails
+        out = attend(q, k, v, method, **options)
     torch.testing.assert_close(out, expected)
 
 

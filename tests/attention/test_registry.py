@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from anyreel.attention import SLA, VSA, AttentionContext, Method, attend, build_method, register_method, registry
-from anyreel.attention.registry import Resolved, method_names, resolve
+from anyreel.attention.registry import method_names, resolve
 from anyreel.errors import SettingsError, UnsupportedError
-from anyreel.kernels.registry import KERNELS
+from anyreel.kernels import AttentionProblem, select_kernel
+from anyreel.kernels.selection import load_kernel
 
 SPARSE_NAMES = {
     "VIDEO_SPARSE_ATTN": "vsa",
@@ -41,22 +42,16 @@ def test_dense_names():
 
 
 @pytest.mark.parametrize("name", VENDOR_NAMES)
-def test_a_vendor_name_means_its_own_kernel_or_is_refused(name, monkeypatch):
-    kernel = registry._ALIASES[name.lower()].kernel
-    assert kernel not in ("auto", "cpp", "sdpa", "portable")
-    monkeypatch.setitem(KERNELS, kernel, "somewhere:KERNEL")
-    assert resolve(name).kernel == kernel
-    monkeypatch.delitem(KERNELS, kernel)
-    with pytest.raises(UnsupportedError, match=f"needs the {kernel} kernel.*attention='dense'"):
-        resolve(name)
+def test_a_vendor_name_means_its_own_kernel_and_is_refused_on_a_cpu(name):
+    method, precision, kernel = resolve(name)
+    assert method == "dense"
+    assert precision in load_kernel(kernel).needs.precisions
+    with pytest.raises(UnsupportedError, match=f"The {kernel} attention kernel cannot run here.*not cpu.*sdpa"):
+        select_kernel(AttentionProblem("cpu", "float16", 1, 1, 4096, 4096, 128, precision), kernel)
 
 
-def test_a_name_with_a_precision_needs_a_kernel_that_has_it(monkeypatch):
-    monkeypatch.setattr(registry, "KERNELS", {"portable": KERNELS["portable"], "nvfp4_emulation": ""})
-    with pytest.raises(UnsupportedError, match=r"needs precision int8.*attention='sla'"):
-        resolve("SAGE_SLA_ATTN")
-    monkeypatch.setitem(registry._ALIASES, "sage_sla_attn", Resolved("sla", "fp4"))
-    assert resolve("SAGE_SLA_ATTN") == ("sla", "fp4", "auto")
+def test_a_name_with_a_method_and_a_precision():
+    assert resolve("SAGE_SLA_ATTN") == ("sla", "int8", "auto")
 
 
 @pytest.mark.parametrize(

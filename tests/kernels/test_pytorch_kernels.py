@@ -50,6 +50,15 @@ def test_sdpa_matches_the_reference(case):
     case.check(*run_kernel(case.q, case.k, case.v, **case.options, kernel="sdpa", return_lse=True))
 
 
+@examples(20)
+@given(cases(max_tokens=70, max_head_dim=40, with_tables=False))
+def test_sdpa_as_accelerators_call_it_when_simulated(case):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))
+        out, _ = run_kernel(case.q, case.k, case.v, **case.options, kernel="sdpa")
+    case.check(out)
+
+
 def check_gradients(case, kernel, everything):
     """With `everything`, also those of the bias and through the log-sum-exp."""
 

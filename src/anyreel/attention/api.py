@@ -78,9 +78,10 @@ def attend(
         tensors: The trained tensors that `method.tensors` lists.
         context: The step, layer, text span and per-request state, for methods that use them.
     """
-    check_inputs(q, k, v)
-    bias = _merge_bias(key_mask, key_bias, k)
     compiling = torch.compiler.is_compiling()
+    if compiling or method is not None or key_mask is not None or key_bias is not None:
+        check_inputs(q, k, v)  # otherwise nothing reads them before `run_kernel` does the same
+    bias = _merge_bias(key_mask, key_bias, k)
     tracked = compiling and torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias))
     if compiling and method is None and not tensors and not tracked:
         out, lse = _opaque_dense(q, k, v, bias, scale, kernel, precision, return_lse)

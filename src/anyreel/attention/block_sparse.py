@@ -63,4 +63,4 @@ class BlockSparse(Method):
             logits = (q[part] @ k.T).float().masked_fill_(hidden, -math.inf)
             sums.append(probabilities(logits).unflatten(1, (-1, groups)).sum(-1))
         rows = torch.cat(sums)
-        return pad(rows, (0, 0, 0, len(q) - len(rows))).unflatten(0, (-1, groups)).sum(1)
+        return pad(rows, (0, 0, 0, len(q) - len(rows))).view(-1, groups, rows.shape[1]).sum(1)

@@ -138,4 +138,4 @@ def _restore(x: Tensor, source: Tensor | None) -> Tensor:
     batch, rows, heads = x.shape[:3]
     item, head = torch.arange(batch, device=x.device)[:, None, None], torch.arange(heads, device=x.device)
     flat = (item * rows + source.mT) * heads + head
-    return x.flatten(0, 2).index_select(0, flat.flatten()).unflatten(0, flat.shape)
+    return x.flatten(0, 2).index_select(0, flat.flatten()).view(*flat.shape, *x.shape[3:])

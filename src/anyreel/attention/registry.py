@@ -33,7 +33,7 @@ _METHODS: dict[str, str | type[Method]] = {
     "block_sparse": "anyreel.attention.block_sparse:BlockSparse",
 }
 
-# FastVideo's and SGLang's backends. A kernel named here works once it has a row in `kernels.registry.KERNELS`.
+# FastVideo's and SGLang's backends.
 _ALIASES = {
     "torch_sdpa": Resolved("dense", kernel="sdpa"),
     "flash_attn": Resolved("dense", kernel="flash"),
@@ -77,27 +77,9 @@ def register_method(method: M) -> M:
     return method
 
 
-def resolve(name: str) -> Resolved:
-    """The method, precision and kernel behind one of our names, or FastVideo's or SGLang's, in any letter case."""
-    resolved = _look_up(name)
-    instead = f"attention={resolved.method!r} runs on the fastest exact kernel for this hardware."
-    if resolved.kernel not in ("auto", *KERNELS):
-        raise UnsupportedError(
-            f"{name} needs the {resolved.kernel} kernel, which this version of anyreel does not have. {instead}"
-        )
-    if resolved.precision != "native" and resolved.kernel == "auto":
-        from anyreel.kernels.selection import load_kernel  # imports torch
-
-        if not any(resolved.precision in load_kernel(kernel).needs.precisions for kernel in KERNELS):
-            raise UnsupportedError(
-                f"{name} needs precision {resolved.precision}, which no kernel in this version has. {instead}"
-            )
-    return resolved
-
-
 def build_method(name: str, options: Mapping[str, Any] | None = None) -> Method | None:
     """The `method` argument of `attend` for a name, with its options checked. Dense attention is None."""
-    method = _look_up(name).method
+    method = resolve(name).method
     if method == "dense":
         if options:
             raise SettingsError(
@@ -113,11 +95,11 @@ def build_method(name: str, options: Mapping[str, Any] | None = None) -> Method 
     return kind(**{_plain(option): value for option, value in (options or {}).items()})
 
 
-def _plain(name: str) -> str:
-    return str(name).strip().lower().replace("-", "_")
+def resolve(name: str) -> Resolved:
+    """The method, precision and kernel behind one of our names, or FastVideo's or SGLang's, in any letter case.
 
-
-def _look_up(name: str) -> Resolved:
+    Whether they can run on this machine is for `kernels.select_kernel` to say.
+    """
     plain = _plain(name)
     if plain in method_names():
         return Resolved(plain)
@@ -131,3 +113,7 @@ def _look_up(name: str) -> Resolved:
     if plain in ("auto", *KERNELS):
         raise SettingsError(f"{name!r} chooses a kernel, not a method. Set attention_kernel={plain!r} instead.")
     raise SettingsError(f"Unknown attention {name!r}. {suggest(plain, [*method_names(), *_ALIASES])}")
+
+
+def _plain(name: str) -> str:
+    return str(name).strip().lower().replace("-", "_")

@@ -20,7 +20,9 @@ from anyreel.attention.scoring import ascending, best, block_means, probabilitie
 from anyreel.kernels.tables import BlockTable
 
 Chunk = tuple[PositiveInt | None, PositiveInt | None, PositiveInt | None]  # None spans the whole axis
-_PARTIAL_ELEMENTS = 1 << 24  # of the partial results held at a time; a query may have hundreds
+# Elements of the partial results held at a time. A query may have hundreds of them.
+_CPU_PARTIALS = 1 << 23
+_ACCELERATOR_PARTIALS = 1 << 26
 
 
 class VMoBA(Method):
@@ -32,7 +34,8 @@ class VMoBA(Method):
         tuple[Chunk, ...], Field(min_length=1, description="a list of [frames, height, width], null for a whole axis")
     ] = ((2, None, None), (None, 3, 4), (4, 6, 4))
     threshold: Share = 0.25  # the share of a query's normalised scores that its chunks must reach
-    top_k: tuple[PositiveInt, ...] | None = None  # in place of the threshold: a count for each entry of `chunks`
+    # In place of the threshold.
+    top_k: Annotated[tuple[PositiveInt, ...] | None, Field(description="a list with a count for each of chunks")] = None
 
     @model_validator(mode="after")
     def _one_count_each(self) -> Self:
@@ -53,7 +56,8 @@ class VMoBA(Method):
         for item, head in product(range(batch), range(heads)):
             alive = None if live is None else live.expand(batch, heads, 1, -1)[item, head, 0]
             mask = self._select(call, call.q.detach()[item, :, head], means[item, head], chunks, alive, turn)
-            load = mask.sum(1).cumsum(0) * head_dim // _PARTIAL_ELEMENTS
+            chosen = torch.cat([mask[part].sum(1) for part in slices(tokens, mask.shape[1], mask.device)])
+            load = chosen.cumsum(0) * head_dim // (_CPU_PARTIALS if mask.is_cpu else _ACCELERATOR_PARTIALS)
             for start, stop in pairwise([0, *(load.diff().nonzero()[:, 0] + 1).tolist(), tokens]):
                 where = (item, slice(start, stop), head)
                 out[where], lse[where] = _attend(call, where, mask[start:stop], chunks)
@@ -72,7 +76,7 @@ class VMoBA(Method):
             else:
                 chosen = best(_without(scores, own, dead), self.top_k[turn] - 1)
             choices[part] = chosen.scatter_(1, own, True)
-        return with_keys(mask, live)
+        return mask if live is None else with_keys(mask, live)
 
 
 def _without(scores: Tensor, own: Tensor, dead: Tensor | None) -> Tensor:
@@ -114,7 +118,7 @@ def _attend(call: Call, where: tuple[int, slice, int], mask: Tensor, chunks: Til
     logits = part_lse.new_full(mask.shape, -math.inf).index_put_((query, chunk), part_lse.flatten())
     by_query = query.argsort(stable=True)
     weights = probabilities(logits)[query, chunk][by_query]
-    offsets = pad(mask.sum(1).cumsum(0), (1, -1))
+    offsets = pad(torch.bincount(query, minlength=len(mask)).cumsum(0), (1, -1))
     # A weighted sum of each query's rows. Unlike index_add it gives the same bits on every run of a GPU.
     out = embedding_bag(by_query, parts[0, :, 0].float(), offsets, mode="sum", per_sample_weights=weights)
     return out.to(parts.dtype), logits.logsumexp(1)

@@ -75,7 +75,9 @@ def self_test(name: str, device: str | torch.device) -> float:
 
 
 def _tiny_problem(name: str, device: str) -> AttentionProblem:
-    needs = load_kernel(name).needs
+    needs, tokens = load_kernel(name).needs, load_kernel(name).test_tokens
     head_dim = 64 if needs.head_dims is None or 64 in needs.head_dims else max(needs.head_dims)
     table, key_bias = "table" in needs.features, "key_bias" in needs.features
-    return AttentionProblem(device, needs.dtypes[0], 1, 2, 150, 150, head_dim, needs.precisions[0], table, key_bias)
+    return AttentionProblem(
+        device, needs.dtypes[0], 1, 2, tokens, tokens, head_dim, needs.precisions[0], table, key_bias
+    )

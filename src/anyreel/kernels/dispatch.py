@@ -1,6 +1,7 @@
 """The only way into a kernel: check the arguments, choose, run, record."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -54,7 +55,7 @@ def run_kernel(
     """Attention as `Kernel.run` defines it. `scale` defaults to head_dim^-½; `method` only labels the recording."""
     check_inputs(q, k, v)
     (batch, queries, heads, head_dim), keys, device = q.shape, k.shape[1], q.device
-    scale, precision = checked_scale(scale, head_dim), check_precision(precision)
+    scale = checked_scale(scale, head_dim)
     if key_bias is not None:
         _check_bias(key_bias, batch, heads, keys, device)
     if table is not None:
@@ -62,21 +63,9 @@ def run_kernel(
 
     tracking = torch.is_grad_enabled()
     bias_gradients = tracking and key_bias is not None and key_bias.requires_grad
-    problem = AttentionProblem(
-        str(device),
-        str(q.dtype).removeprefix("torch."),
-        batch,
-        heads,
-        queries,
-        keys,
-        head_dim,
-        precision,
-        table=table is not None,
-        key_bias=key_bias is not None,
-        lse=return_lse,
-        gradients=bias_gradients or (tracking and (q.requires_grad or k.requires_grad or v.requires_grad)),
-        bias_gradients=bias_gradients,
-    )
+    gradients = bias_gradients or (tracking and (q.requires_grad or k.requires_grad or v.requires_grad))
+    features = (table is not None, key_bias is not None, return_lse, gradients, bias_gradients)
+    problem = _problem(device, q.dtype, (batch, heads, queries, keys, head_dim), precision, features)
     choice = select_kernel(problem, kernel)
 
     rows = queries if table is None else table.output_rows(queries)
@@ -86,13 +75,26 @@ def run_kernel(
         return q.new_zeros(batch, rows, heads, head_dim) + nothing, lse
 
     result = load_kernel(choice.name).run(
-        q, k, v, scale=scale, key_bias=key_bias, table=table, precision=precision, return_lse=return_lse
+        q, k, v, scale=scale, key_bias=key_bias, table=table, precision=problem.precision, return_lse=return_lse
     )
     if recordings := ACTIVE.get():
         pairs = None if table is None else table.pairs(batch, heads)
         for usage in recordings:
             usage.add(method, problem, choice, pairs)
     return result
+
+
+@lru_cache(maxsize=1024)  # naming a device and a dtype takes as long as a small attention
+def _problem(
+    device: torch.device,
+    dtype: torch.dtype,
+    sizes: tuple[int, int, int, int, int],
+    precision: str,
+    features: tuple[bool, bool, bool, bool, bool],
+) -> AttentionProblem:
+    return AttentionProblem(
+        str(device), str(dtype).removeprefix("torch."), *sizes, check_precision(precision), *features
+    )
 
 
 def _selects_nothing(table: BlockTable) -> bool:

@@ -55,7 +55,7 @@ def _round(x: Tensor, mantissa_bits: int, least_normal: float, greatest: float) 
     """To the nearest value of a small floating-point format, ties to even, saturating. It needs no float8 dtype."""
     x = x.clamp(-greatest, greatest)
     power_of_two = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
-    step = power_of_two.clamp_min(least_normal) * 2**-mantissa_bits
+    step = power_of_two.clamp_min(least_normal) / (1 << mantissa_bits)
     return (x / step).round() * step
 
 

@@ -97,7 +97,7 @@ def tiled_attention(
 
     budget = _CPU_ELEMENTS if q.is_cpu else _ACCELERATOR_ELEMENTS
     for tiles, height, width in _batches(_tiles(table, batch, heads), head_dim, budget):
-        tile, row = (torch.arange(height) < tiles[:, 4:5]).nonzero().to(q.device).unbind(1)
+        tile, row = (torch.arange(height, device="cpu") < tiles[:, 4:5]).nonzero().to(q.device).unbind(1)
         tiles = tiles.to(q.device)
         tile_out, tile_lse = step(tiles, height, width)
         target = (tiles[tile, 0], tiles[tile, 3] + row, tiles[tile, 1])
@@ -122,7 +122,7 @@ def _tiles(table: BlockTable, batch: int, heads: int) -> Tensor:
     start, length = table.query_blocks.cpu().long().expand(batch, heads, -1, 2).unbind(-1)
     visible = table.visible_keys().cpu().expand(batch, heads, -1)
     pieces = (length + _TILE_ROWS - 1) // _TILE_ROWS * (visible > 0)
-    *where, piece = (torch.arange(int(pieces.max())) < pieces[..., None]).nonzero().unbind(1)
+    *where, piece = (torch.arange(int(pieces.max()), device="cpu") < pieces[..., None]).nonzero().unbind(1)
     start, length, visible, pieces = (x[tuple(where)] for x in (start, length, visible, pieces))
     first, last = length * piece // pieces, length * (piece + 1) // pieces
     tiles = torch.stack([*where, start + first, last - first, visible], 1)

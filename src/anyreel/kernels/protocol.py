@@ -56,6 +56,7 @@ class Kernel(ABC):
 
     needs: Needs
     automatic = True  # False keeps `auto` from picking it
+    test_tokens = 150  # of the self-test's problem
 
     def unavailable(self, device: str) -> Unavailable | None:
         """What is missing from this installation or device. Asked only of device types in `needs`."""

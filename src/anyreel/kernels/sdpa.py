@@ -83,7 +83,8 @@ def _is_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> bool:
 
 def _adjacent_channels(x: Tensor) -> Tensor:
     """Fused kernels want channels side by side, and BLAS wants rows that do not overlap."""
-    return x if x.stride(3) == 1 and x.stride(2) >= x.shape[3] else x.clone(memory_format=torch.contiguous_format)
+    _, _, row, channel = x.stride()
+    return x if channel == 1 and row >= x.shape[3] else x.clone(memory_format=torch.contiguous_format)
 
 
 KERNEL = SdpaKernel()
