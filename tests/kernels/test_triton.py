@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 from dataclasses import fields, replace
-from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from hypothesis import HealthCheck, given, settings
 from anyreel.errors import UnsupportedError
 from anyreel.kernels import AttentionProblem, BlockTable, run_kernel, select_kernel
 from anyreel.kernels.selection import forget_choices
-from anyreel.kernels.triton_attention.configs import Config, Tiles, choose_tiles
+from anyreel.kernels.triton_attention.configs import Config, Tiles
 from anyreel.kernels.triton_attention.kernel import KERNEL
 from anyreel.kernels.triton_attention.tiling import QUERY_SPAN, tile_table
 from tests.attention import test_upstream_cases as upstream
@@ -28,7 +27,6 @@ from tests.kernels.reference import Case, cases, expand_table, reference_attenti
 from tests.kernels.simulated_device import real_gpu, simulated_card
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 interpreted_only = pytest.mark.skipif(not INTERPRETED, reason="test_in_the_interpreter runs this")
 UPSTREAM = [
     name for name, test in vars(upstream).items() if name.startswith("test_") and "kernel" in signature(test).parameters
@@ -39,9 +37,9 @@ def examples(count):
     return settings(max_examples=count, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 
 
-@needs_triton
 @pytest.mark.skipif(INTERPRETED, reason="already there")
 def test_in_the_interpreter():
+    pytest.importorskip("triton", minversion="3.8")  # 3.6's interpreter cannot run a loop under NumPy 2.4
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "interpreted"]
     root, environment = Path(__file__).parents[2], os.environ | {"TRITON_INTERPRET": "1"}
     result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
@@ -130,7 +128,7 @@ def test_long_blocks_at_other_tile_sizes(device, queries, keys, precision):
     blocks = torch.tensor([[[[0, 135], [135, 0], [135, 33]]]], dtype=torch.int32)
     mask = torch.tensor([[[[1, 1, 0], [1, 1, 1], [1, 0, 1]]]]).bool()
     case = replace(random_case(170, 32, torch.float16), table=BlockTable.from_mask(mask, blocks, blocks))
-    tiles = choose_tiles(32, 2, 1 << 16)._replace(keys=keys, configs=(Config(queries, 4, 2),))
+    tiles = Tiles(channels=32, keys=keys, configs=(Config(queries, 4, 2),))
     out, _ = run(case, device, precision, tiles=tiles)
     expected, _ = reference_attention(case.q, case.k, case.v, **case.options)
     assert relative_error(out, expected) < (1e-3 if precision == "native" else 0.02)
@@ -231,7 +229,7 @@ def test_the_dense_path_reads_nothing_back(device):
         patch.setattr(launch.programs, "pack_keys", NoLaunch())
         patch.setattr(launch, "_tuned", lambda *key: NoLaunch())
         for int8 in (False, True):
-            assert launch.attention(q, q, q, 1.0, bias, None, int8, choose_tiles(64, 1, 1 << 16))[0].shape == q.shape
+            assert launch.attention(q, q, q, 1.0, bias, None, int8, Tiles(64, 64, ()))[0].shape == q.shape
 
 
 @interpreted_only
@@ -260,21 +258,20 @@ def test_large_problems_are_tuned_once(device, monkeypatch):
 def test_upstream_cases(device, name, monkeypatch):
     monkeypatch.setattr(KERNEL, "_check", lambda problem: None)
     large = Tiles(channels=32, keys=128, configs=(Config(128, 8, 2),))  # the interpreter's time is per tile
-    monkeypatch.setattr("anyreel.kernels.triton_attention.kernel.choose_tiles", lambda *problem: large)
+    monkeypatch.setattr("anyreel.kernels.triton_attention.kernel._tiles", lambda *problem: large)
     test = getattr(upstream, name)
     listed = [mark.args[1] for mark in test.pytestmark if mark.args[0] != "kernel"]
     for arguments in listed[0] if listed else [()]:
         test("triton", *arguments)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["native", "int8"])
-def test_offsets_beyond_32_bits(precision):
-    device, case = real_gpu(), random_case(150, 64, torch.float16)
-    stride = 2**31 // 128  # the last rows start past element 2³¹; this takes 5 GB
-    spread = torch.empty(150, stride, dtype=torch.float16, device=device)[:, :192].unflatten(1, (3, 1, 1, 64))
+def test_offsets_beyond_32_bits(device, precision):
+    case = random_case(34, 64, torch.float16)
+    stride = 2**31 // 32  # the last rows start past element 2³¹; on a CPU the 4.6 GB between them are never touched
+    spread = torch.empty(34, stride, dtype=torch.float16, device=device)[:, :192].unflatten(1, (3, 1, 1, 64))
     q, k, v = spread.permute(1, 2, 0, 3, 4).copy_(torch.stack([case.q, case.k, case.v]))
-    out, _ = run_kernel(q, k, v, precision=precision, kernel="triton")
+    out, _ = KERNEL.run(q, k, v, scale=1 / 8, key_bias=None, table=None, precision=precision, return_lse=False)
     assert relative_error(out.cpu(), reference_attention(case.q, case.k, case.v)[0]) < 0.02
 
 

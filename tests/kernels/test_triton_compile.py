@@ -9,16 +9,37 @@ import pytest
 import torch
 
 from anyreel.kernels import BlockTable
-from anyreel.kernels.triton_attention.configs import choose_tiles, shared_bytes
+from anyreel.kernels.triton_attention.configs import SharedMemory, choose_tiles, shared_bytes
 
 triton = pytest.importorskip("triton")
 
 # backend, architecture, warp size, shared memory for one program, matrix instructions for 16-bit and for int8 operands
 TARGETS = {
-    "sm80": ("cuda", 80, 32, 163 * 1024, r"\bmma\.sync\S*\.b?f16\.b?f16", r"\bmma\.sync\S*\.s8\.s8"),
-    "sm90": ("cuda", 90, 32, 227 * 1024, r"wgmma\.mma_async\S*\.b?f16\.b?f16", r"wgmma\.mma_async\S*\.s8\.s8"),
-    "sm120": ("cuda", 120, 32, 99 * 1024, r"\bmma\.sync\S*\.b?f16\.b?f16", r"\bmma\.sync\S*\.s8\.s8"),
-    "gfx942": ("hip", "gfx942", 64, 64 * 1024, r"v_mfma_f32_\w+f16", r"v_mfma_i32_\w+i8"),
+    "sm80": (
+        "cuda",
+        80,
+        32,
+        SharedMemory(163 * 1024, False),
+        r"\bmma\.sync\S*\.b?f16\.b?f16",
+        r"\bmma\.sync\S*\.s8\.s8",
+    ),
+    "sm90": (
+        "cuda",
+        90,
+        32,
+        SharedMemory(227 * 1024, True),
+        r"wgmma\.mma_async\S*\.b?f16\.b?f16",
+        r"wgmma\.mma_async\S*\.s8\.s8",
+    ),
+    "sm120": (
+        "cuda",
+        120,
+        32,
+        SharedMemory(99 * 1024, False),
+        r"\bmma\.sync\S*\.b?f16\.b?f16",
+        r"\bmma\.sync\S*\.s8\.s8",
+    ),
+    "gfx942": ("hip", "gfx942", 64, SharedMemory(64 * 1024, False), r"v_mfma_f32_\w+f16", r"v_mfma_i32_\w+i8"),
 }
 OPERANDS = {"float16": 2, "bfloat16": 2, "float32": 4, "int8": 1}
 
@@ -66,14 +87,16 @@ def compile_programs(target, operand, head_dim, sparse, tiles):
 
 @pytest.mark.parametrize(("target", "operand", "head_dim", "sparse", "config"), BUILDS, ids=str)
 def test_compiles_to_matrix_instructions_within_shared_memory(target, operand, head_dim, sparse, config):
-    backend, _, _, available, half_instruction, int8_instruction = TARGETS[target]
-    tiles = choose_tiles(head_dim, OPERANDS[operand], available)
-    estimates = {each: shared_bytes(each, tiles.keys, tiles.channels, OPERANDS[operand]) for each in tiles.configs}
+    backend, _, _, memory, half_instruction, int8_instruction = TARGETS[target]
+    tiles = choose_tiles(head_dim, OPERANDS[operand], memory)
+    estimates = {
+        each: shared_bytes(each, tiles.keys, tiles.channels, OPERANDS[operand], memory) for each in tiles.configs
+    }
     config = config or max(estimates, key=estimates.get)
     programs = compile_programs(target, operand, head_dim, sparse, tiles._replace(configs=(config,)))
 
-    assert programs["pack_keys"].metadata.shared <= available
-    assert programs["attend"].metadata.shared <= estimates[config] <= available
+    assert programs["pack_keys"].metadata.shared <= memory.size
+    assert programs["attend"].metadata.shared <= estimates[config] <= memory.size
     code, layouts = (programs["attend"].asm[stage] for stage in ("ptx" if backend == "cuda" else "amdgcn", "ttgir"))
     if operand == "float32":
         assert not re.search("[tx]f32", code)
@@ -88,7 +111,7 @@ def test_compiles_to_matrix_instructions_within_shared_memory(target, operand, h
 @pytest.mark.parametrize("available", [48 * 1024, 64 * 1024, 99 * 1024, 227 * 1024])
 def test_every_head_size_has_a_configuration(available):
     for head_dim, itemsize in product(range(1, 257), (1, 2, 4)):
-        tiles = choose_tiles(head_dim, itemsize, available)
+        tiles = choose_tiles(head_dim, itemsize, SharedMemory(available))
         if (available, itemsize) == (48 * 1024, 4) and head_dim > 128:
             assert tiles is None
         else:

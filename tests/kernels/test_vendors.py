@@ -192,6 +192,15 @@ def test_a_cpu_refuses_the_familiar_names(alias):
     assert ", not cpu" in refusal(DENSE._replace(precision=precision), kernel)
 
 
+@pytest.mark.parametrize(
+    ("platform", "name"), [("cuda", "flash2"), ("rocm", "aiter"), ("ascend", "laser"), ("xpu", "triton")]
+)
+def test_declared_hardware_is_spelled_as_the_platforms_spell_it(platform, name):
+    (known,) = (each for each in platforms.all_platforms() if each.name == platform)
+    assert platform in [hardware.platform for hardware in load_kernel(name).hardware]
+    assert load_kernel(name).needs.runs_on(known.device_type)
+
+
 def test_an_absent_device_is_a_reason():
     assert "is not available" in load_kernel("flash2").unavailable("cuda:99").reason
 

@@ -6,7 +6,13 @@ from typing import NamedTuple
 class Config(NamedTuple):
     queries: int
     warps: int
-    stages: int  # of software pipelining; each holds a tile of k and one of v in shared memory
+    stages: int  # of software pipelining
+
+
+class SharedMemory(NamedTuple):
+    size: int  # bytes for one program
+    # Hopper's asynchronous matrix instructions read their operands from here, which takes one more stage's room.
+    asynchronous: bool = True
 
 
 class Tiles(NamedTuple):
@@ -29,7 +35,7 @@ _MOST_TIMED = 4  # each costs a compilation of some seconds
 _MOST_ACCUMULATED = 128  # float32 values in each thread of a 32-wide warp; more would spill its 255 registers
 
 
-def choose_tiles(head_dim: int, itemsize: int, shared_memory: int) -> Tiles | None:
+def choose_tiles(head_dim: int, itemsize: int, memory: SharedMemory) -> Tiles | None:
     """`itemsize` is that of the products' operands: 1 for int8. None if the device has too little shared memory."""
     shortest = 32 if itemsize == 1 else 16  # the least depth of a matrix instruction
     channels = max(shortest, 1 << (head_dim - 1).bit_length())
@@ -38,7 +44,7 @@ def choose_tiles(head_dim: int, itemsize: int, shared_memory: int) -> Tiles | No
         fitting = [
             config
             for config in _CONFIGS
-            if shared_bytes(config, keys, channels, itemsize) <= shared_memory
+            if shared_bytes(config, keys, channels, itemsize, memory) <= memory.size
             and _accumulated(config, channels, itemsize) <= _MOST_ACCUMULATED
         ]
         # Narrower tiles of keys are better than going without pipelining.
@@ -48,10 +54,11 @@ def choose_tiles(head_dim: int, itemsize: int, shared_memory: int) -> Tiles | No
     return None
 
 
-def shared_bytes(config: Config, keys: int, channels: int, itemsize: int) -> int:
-    """An upper bound on what Triton allocates: the queries, their weights, and k, v and the bias for each stage."""
-    stage = 2 * keys * channels * itemsize + 4 * keys
-    return config.queries * (channels + keys) * itemsize + config.stages * stage
+def shared_bytes(config: Config, keys: int, channels: int, itemsize: int, memory: SharedMemory) -> int:
+    """An upper bound on what Triton allocates: the queries, their weights, and each stage's k, v, bias and scales."""
+    stages = config.stages if memory.asynchronous else max(1, config.stages - 1)
+    stage = 2 * keys * channels * itemsize + 4 * keys + 16
+    return config.queries * (channels + keys) * itemsize + stages * stage
 
 
 def _accumulated(config: Config, channels: int, itemsize: int) -> int:

@@ -1,7 +1,7 @@
 """The Triton kernel as the registry sees it."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -10,10 +10,13 @@ from torch import Tensor
 
 from anyreel.kernels.protocol import Needs, Unavailable
 from anyreel.kernels.registry import AttentionProblem
-from anyreel.kernels.requirements import Hardware, Package
+from anyreel.kernels.requirements import Hardware, Package, unsuitable_hardware
 from anyreel.kernels.self_check import CheckedKernel, Run
 from anyreel.kernels.tables import BlockTable
-from anyreel.kernels.triton_attention.configs import Tiles, choose_tiles
+from anyreel.kernels.triton_attention.configs import SharedMemory, Tiles, choose_tiles
+
+# Where matrix instructions take their operands from registers. Other devices get the more cautious estimate.
+_SYNCHRONOUS = (Hardware("cuda", architectures=("sm80", "sm86", "sm89", "sm120", "sm121")), Hardware("rocm"))
 
 
 class TritonKernel(CheckedKernel):
@@ -77,9 +80,11 @@ class TritonKernel(CheckedKernel):
         return out, lse if return_lse else None
 
 
+@cache
 def _tiles(device: torch.device, dtype: torch.dtype, head_dim: int, precision: str) -> Tiles | None:
     itemsize = 1 if precision == "int8" else dtype.itemsize
-    return choose_tiles(head_dim, itemsize, _launcher().shared_memory(device.index or 0))
+    asynchronous = unsuitable_hardware(_SYNCHRONOUS, str(device)) is not None
+    return choose_tiles(head_dim, itemsize, SharedMemory(_launcher().shared_memory(device.index or 0), asynchronous))
 
 
 def _launcher() -> Any:

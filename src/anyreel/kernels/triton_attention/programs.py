@@ -7,6 +7,9 @@ quadratic loop has no mask and one indirection, which lets Triton pipeline its l
 Scores are in base 2. A "pair" is batch item × heads + head. Every offset derives from a 64-bit program id or row.
 """
 
+# Triton reads annotations as its own types, so these functions take no Python ones.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
 import triton
 import triton.language as tl
 

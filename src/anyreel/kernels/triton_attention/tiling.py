@@ -28,7 +28,7 @@ def tile_table(table: BlockTable, batch: int, heads: int, queries: int, keys: in
         return x.int().expand(batch, heads, *x.shape[2:]).contiguous()
 
     def rows(given: Tensor | None, count: int) -> Tensor:
-        return full(torch.arange(count, device=table.counts.device)[None, None] if given is None else given)
+        return torch.arange(count, device=table.counts.device)[None, None] if given is None else given
 
     query_tiles = _cut(table.query_blocks, _pieces(table.query_blocks, QUERY_SPAN), QUERY_SPAN)
     key_tiles, selected, counts = table.key_blocks, table.selected, table.counts
@@ -41,11 +41,8 @@ def tile_table(table: BlockTable, batch: int, heads: int, queries: int, keys: in
         firsts = (pieces.cumsum(-1, dtype=torch.int32) - pieces)[:, :, None].take_along_dim(blocks, -1)
         entry, piece = _enumerate(sizes)
         selected, counts = firsts.gather(-1, entry) + piece, sizes.sum(-1)
-    return TiledTable(
-        *map(full, (query_tiles, key_tiles, selected, counts)),
-        rows(table.query_rows, queries),
-        rows(table.key_rows, keys),
-    )
+    query_rows, key_rows = rows(table.query_rows, queries), rows(table.key_rows, keys)
+    return TiledTable(*map(full, (query_tiles, key_tiles, selected, counts, query_rows, key_rows)))
 
 
 def _pieces(blocks: Tensor, span: int) -> Tensor:

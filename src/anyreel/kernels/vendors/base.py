@@ -5,7 +5,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from anyreel.kernels.portable import without_autocast
+from anyreel.kernels.numerics import without_autocast
 from anyreel.kernels.self_check import CheckedKernel
 from anyreel.kernels.tables import BlockTable
 

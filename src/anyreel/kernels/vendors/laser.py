@@ -65,7 +65,7 @@ class Laser(VendorKernel):
 
 def _power_of_two(x: Tensor) -> Tensor:
     """One near each head's largest magnitude, float32 [batch, 1, heads, 1]."""
-    largest = torch.linalg.vector_norm(x, math.inf, (1, 3), keepdim=True).float()
+    largest: Tensor = torch.linalg.vector_norm(x, math.inf, (1, 3), keepdim=True).float()
     return largest.clamp_min(1e-30).log2().floor().exp2()
 
 
