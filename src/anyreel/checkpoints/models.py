@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,8 @@ def load_model(
     device: torch.device,
     keep_fp32: Sequence[str] = (),
     float64: bool = True,
+    mapped: Sequence[str] = (),
+    convert: Callable[[nn.Module, Callable[[str], None]], None] | None = None,
     on_progress: Progress | None = None,
 ) -> nn.Module:
     """The component as `from_pretrained` would load it, in eval mode and without gradients.
@@ -37,6 +39,9 @@ def load_model(
     `dtype=None` leaves the whole model on the CPU, its weights mapped from their files in the stored dtype.
     `keep_fp32` names modules or parameters to keep in fp32 besides those that the class names.
     `float64=False` narrows float64 buffers to fp32, for devices that have no float64.
+    `mapped` names modules to leave on the CPU, mapped in the stored dtype, such as a large embedding table.
+    `convert(model, read)` is given the empty model. It may load submodules with `read(name)` and then replace them,
+    so that the originals are never all in memory. Whatever it has not read is loaded afterwards.
     """
     if component.config.get("quantization_config"):
         raise UnsupportedError(
@@ -55,10 +60,11 @@ def load_model(
         if on_progress is not None:
             on_progress(done, total)
 
-    advance(0)
-    for key, names in targets.items():
-        stored = reader.stored[key]
-        if dtype is None:
+    keys = {name: key for key, names in targets.items() for name in names}
+
+    def load(key: str) -> None:
+        names, stored = targets.pop(key), reader.stored[key]
+        if dtype is None or any(name.startswith(f"{path}.") for name in names for path in mapped):
             tensor = reader.map(key)
             advance(stored.nbytes)
         elif not stored.is_floating_point():
@@ -67,6 +73,17 @@ def load_model(
             in_fp32 = any(_stays_fp32(model, name, dtype, keep_fp32) for name in names)
             tensor = reader.read(key, torch.float32 if in_fp32 else dtype, device, advance)
         _assign(model, names, tensor)
+
+    def read(path: str) -> None:
+        for name in model.get_submodule(path).state_dict(prefix=f"{path}."):
+            if keys[name] in targets:
+                load(keys[name])
+
+    advance(0)
+    if convert is not None:
+        convert(model, read)
+    for key in list(targets):
+        load(key)
 
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if not float64 and buffer.dtype in (torch.float64, torch.complex128):

@@ -1,7 +1,7 @@
 """Load components and whole pipelines through their classes' own `from_pretrained`."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,12 +31,18 @@ def load_component(component: Component) -> Any:
 
 
 def load_pipeline(
-    checkpoint: Checkpoint, *, dtype: torch.dtype, vae_dtype: torch.dtype, on_progress: Progress | None = None
+    checkpoint: Checkpoint,
+    *,
+    dtype: torch.dtype,
+    vae_dtype: torch.dtype,
+    load_instead: Callable[[Component], torch.nn.Module | None] | None = None,
+    on_progress: Progress | None = None,
 ) -> Any:
     """The checkpoint's Diffusers pipeline, on the CPU.
 
     Components are loaded one by one, because `DiffusionPipeline.from_pretrained` takes one variant for all of them,
     looks for a tokenizer only in its own folder, and carries on when tensors are missing.
+    `load_instead` is offered each component with weights, and returns the model, or None to have it loaded as usual.
     """
     cls = pipeline_class(checkpoint)
     checkpoint.fetch()
@@ -57,7 +63,10 @@ def load_pipeline(
             on_progress(done, total)
         if component.has_weights:
             is_autoencoder = component.name.rpartition("_")[2] in _AUTOENCODERS
-            arguments[component.name] = _load_stock_model(component, vae_dtype if is_autoencoder else dtype)
+            model = None if load_instead is None else load_instead(component)
+            if model is None:
+                model = _load_stock_model(component, vae_dtype if is_autoencoder else dtype)
+            arguments[component.name] = model
         else:
             arguments[component.name] = load_component(component)
         done += component.stored_bytes

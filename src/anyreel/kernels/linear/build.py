@@ -1,0 +1,71 @@
+"""Which linear layer serves a device, and what a plan can know of it beforehand."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from anyreel.errors import UnsupportedError
+from anyreel.kernels.linear import ao, int8, onednn
+from anyreel.kernels.linear.exact import PackedLinear
+from anyreel.kernels.linear.int4 import Int4Linear
+from anyreel.kernels.linear.names import BYTES_PER_WEIGHT, check_quantize
+from anyreel.platforms import Device
+
+PLAIN = "torch"
+# Smaller weights are multiplied as fast by `F.linear`, which takes less time to call.
+_LEAST_PACKED = 1 << 18
+_INT8_CAUTIONS = {
+    int8.DEQUANTIZE: "anyreel has no int8 matrix product for {device}: int8 saves memory there, but not time.",
+    int8.ONEDNN_NARROW: "{device} runs int8 without VNNI: it saves memory, but little time.",
+    int8.INT_MM: "On {device}, int8's rescaling takes several passes over memory. Add compile to fuse them.",
+}
+
+
+@dataclass(frozen=True)
+class LinearPlan:
+    """How large linear layers will run. Plain data, fit for JSON."""
+
+    quantize: str | None
+    kernel: str
+    bytes_per_weight: float
+    cautions: tuple[str, ...] = ()
+
+
+def plan_linears(device: Device, dtype: torch.dtype, quantize: str | None) -> LinearPlan:
+    """Raises SettingsError for an unknown name, and UnsupportedError for what cannot run here."""
+    quantize = check_quantize(quantize)
+    if quantize is None:
+        return LinearPlan(None, PackedLinear.kernel if onednn.beats_torch(device, dtype) else PLAIN, dtype.itemsize)
+    if quantize not in (possible := device.supports.quantizations):
+        choices = ", ".join(name for name in BYTES_PER_WEIGHT if name in possible) or "none"
+        raise UnsupportedError(f"{device.name} cannot run {quantize} weights. Choose quantize from: {choices}.")
+    if quantize in ao.NAMES:
+        ao.check(quantize, dtype)
+        kernel, caution = ao.TorchaoLinear.kernel, None
+    elif quantize == "int4":
+        kernel, caution = Int4Linear.kernel, "int4 saves memory, but not time, and changes the result visibly."
+    else:
+        kernel = int8.choose_kernel(device)
+        caution = _INT8_CAUTIONS.get(kernel)
+    cautions = (caution.format(device=device.name),) if caution else ()
+    return LinearPlan(quantize, kernel, BYTES_PER_WEIGHT[quantize], cautions)
+
+
+def build_linear(weight: Tensor, bias: Tensor | None, device: Device, quantize: str | None = None) -> nn.Module:
+    """The fastest layer for `F.linear(x, weight, bias)` on `device`. A quantized or packed one lets `weight` go."""
+    plan = plan_linears(device, weight.dtype, quantize)
+    weight, bias = weight.detach(), None if bias is None else bias.detach()
+    if plan.quantize == "int8":
+        return int8.Int8Linear(weight, bias, plan.kernel, native_bf16=device.supports.bf16)
+    if plan.quantize == "int4":
+        return Int4Linear(weight, bias)
+    if plan.quantize is not None:
+        return ao.TorchaoLinear(weight, bias, plan.quantize)
+    if plan.kernel != PLAIN and weight.numel() >= _LEAST_PACKED:
+        return PackedLinear(weight, bias)
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias, requires_grad=False)
+    return layer

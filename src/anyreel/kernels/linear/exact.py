@@ -1,0 +1,50 @@
+"""Linear layers that differ from `nn.Linear` in rounding alone."""
+
+import torch
+from torch import Tensor, nn
+
+from anyreel.kernels.linear.frozen import FrozenLinear
+from anyreel.kernels.linear.onednn import PackedWeight
+
+# Below this many multiplications, oneDNN's longer way into its kernel costs more than the kernel saves.
+_LEAST_WORK = 1 << 24
+
+
+class PackedLinear(FrozenLinear):
+    """Holds its weights only in oneDNN's layout, so it stays on the CPU and in their dtype."""
+
+    kernel = "onednn packed"
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(weight, bias)
+        self.packed = PackedWeight(weight)
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.packed.nbytes
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return self.packed.multiply(x.to(self.packed.dtype), self.bias, self.packed.dtype)
+
+
+class OnednnLinear(nn.Linear):
+    """An `nn.Linear` in every respect, which sends large float32 products on the CPU to oneDNN during inference."""
+
+    kernel = "onednn"
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self._suits(input):
+            return super().forward(input)
+        rows = input.reshape(-1, input.shape[-1]).contiguous()
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")
+        return output.view(*input.shape[:-1], -1)
+
+    def _suits(self, x: Tensor) -> bool:
+        tensors = [x, self.weight] if self.bias is None else [x, self.weight, self.bias]
+        return (
+            x.numel() * self.out_features >= _LEAST_WORK
+            # Subclasses, such as another library's quantized weights, implement `F.linear` and nothing else.
+            and all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
+            and not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+            and not torch.is_autocast_enabled("cpu")
+        )

@@ -1,0 +1,110 @@
+"""Loads a model with its linear layers fused, pre-packed or quantized as they are read."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyreel.checkpoints import Component, load_model
+from anyreel.checkpoints.source import Progress
+from anyreel.errors import UnsupportedError
+from anyreel.kernels.linear.build import PLAIN, build_linear, plan_linears
+from anyreel.kernels.linear.exact import OnednnLinear
+from anyreel.kernels.linear.frozen import FrozenLinear
+from anyreel.platforms import Device
+
+# The name of each new layer, and the `nn.Linear` layers whose outputs it gives side by side.
+Groups = Mapping[str, Sequence[str]]
+
+# These see one row or few, so they take no time, and their errors would reach every token.
+_SENSITIVE = re.compile(r"norm|(^|[._])(t?emb|adaln|router|mod(ulation|[._\d]|$))", re.IGNORECASE)
+_LEAST_FEATURES = 64
+
+
+def block_linears(model: nn.Module) -> dict[str, tuple[str, ...]]:
+    """The large linear layers inside repeated blocks, each alone. Embedders, modulation and heads are left out."""
+    lists = tuple(
+        f"{name}." if name else "" for name, module in model.named_modules() if isinstance(module, nn.ModuleList)
+    )
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    return {
+        name: (name,)
+        for name, layer in model.named_modules()
+        # Subclasses compute something else, or are never called, as in `nn.MultiheadAttention`.
+        if type(layer) in (nn.Linear, OnednnLinear)
+        and name.startswith(lists)
+        and not _SENSITIVE.search(name)
+        and min(layer.weight.shape) >= _LEAST_FEATURES
+        and uses[id(layer.weight)] == 1
+    }
+
+
+def load_with_linears(
+    component: Component,
+    *,
+    device: Device,
+    dtype: torch.dtype,
+    quantize: str | None,
+    groups: Callable[[nn.Module], Groups] = block_linears,
+    mapped: Sequence[str] = (),
+    on_progress: Progress | None = None,
+) -> nn.Module:
+    """`load_model`, holding only one group's original weights at a time. `groups` is given the empty model."""
+    plan_linears(device, dtype, quantize)
+
+    def convert(model: nn.Module, read: Callable[[str], None]) -> None:
+        for name, sources in groups(model).items():
+            for source in sources:
+                read(source)
+            replace_group(model, name, sources, device, quantize)
+
+    return load_model(
+        component,
+        dtype=dtype,
+        device=device.torch_device,
+        float64=device.supports.float64,
+        mapped=mapped,
+        convert=convert,
+        on_progress=on_progress,
+    )
+
+
+def replace_group(model: nn.Module, name: str, sources: Sequence[str], device: Device, quantize: str | None) -> None:
+    """Put one layer at `name` that does the work of the loaded layers `sources`, and remove those."""
+    layers: list[Any] = [model.get_submodule(source) for source in sources]
+    if not all(isinstance(layer, nn.Linear) and layer.in_features == layers[0].in_features for layer in layers):
+        raise UnsupportedError(f"{', '.join(sources)} are not linear layers of one input size, so cannot be {name}.")
+    weight, bias = layers[0].weight, layers[0].bias
+    if len(layers) > 1:
+        weight = torch.cat([layer.weight for layer in layers])
+        if any(layer.bias is not None for layer in layers):
+            bias = torch.cat([weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in layers])
+    replacement = build_linear(weight, bias, device, quantize).train(layers[0].training)
+    # Assigned before the removal, so that a layer in a list keeps its place.
+    model.set_submodule(name, replacement)
+    for source in set(sources) - {name}:
+        owner, _, attribute = source.rpartition(".")
+        delattr(model.get_submodule(owner), attribute)
+
+
+def describe_linears(model: nn.Module) -> list[dict[str, Any]]:
+    """For the report: a row for each kind of linear layer in the model, the one with the most weights first."""
+    rows: dict[tuple[str, str], dict[str, Any]] = {}
+
+    def visit(layer: nn.Module) -> None:
+        if not isinstance(layer, (nn.Linear, FrozenLinear)):
+            for child in layer.children():
+                visit(child)
+            return
+        form = getattr(layer, "quantize", None) or str(layer.weight.dtype).removeprefix("torch.")
+        kernel = getattr(layer, "kernel", PLAIN)
+        row = rows.setdefault((form, kernel), {"format": form, "kernel": kernel, "layers": 0, "weights": 0, "bytes": 0})
+        row["layers"] += 1
+        row["weights"] += layer.in_features * layer.out_features
+        row["bytes"] += layer.nbytes if isinstance(layer, FrozenLinear) else sum(x.nbytes for x in layer.parameters())
+
+    visit(model)
+    return sorted(rows.values(), key=lambda row: -row["weights"])
