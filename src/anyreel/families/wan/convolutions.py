@@ -31,8 +31,9 @@ class Storage:
         """Whether oneDNN can add a convolution to a frame as it computes it."""
         if self.device.type != "cpu" or self.memory_format != torch.channels_last:
             return False
-        # Arm's Compute Library has no fast kernel for it.
-        if not torch.backends.mkldnn.is_available() or torch.ops.mkldnn._is_mkldnn_acl_supported():
+        if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+            return False
+        if torch.ops.mkldnn._is_mkldnn_acl_supported():  # Inductor, too, leaves it unfused on Arm's Compute Library.
             return False
         if self.dtype == torch.bfloat16:
             return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
