@@ -14,10 +14,12 @@ import torch
 
 from anyreel import AnyreelError, platforms
 from anyreel.media import check_writable, write_text_atomically
-from benchmarks import attention, block, machine, report
+from benchmarks import attention, block, decode, machine, report
 from benchmarks.harness import Comparison
 
 CASES = ("attention", "shapes", "block")
+# Run only when named, since Diffusers alone takes minutes for each round.
+SLOW_CASES = ("decode",)
 # Wan's rotary table has this many positions along each axis.
 _LONGEST_GRID_SIDE = 1024
 
@@ -62,6 +64,8 @@ def _compare(case: str, dtype: torch.dtype, options: argparse.Namespace) -> list
     if case == "attention":
         tokens = options.tokens or math.prod(options.grid)
         return [attention.long_attention(tokens, options.heads or 2, dtype, options.rounds or 3)]
+    if case == "decode":
+        return [decode.decode(options.video, dtype, options.rounds or 1)]
     if case == "shapes":
         return list(attention.sweep(dtype, options.rounds or 7))
     return [block.block(options.grid, options.heads or 12, dtype, options.rounds or 2, options.peers)]
@@ -70,8 +74,9 @@ def _compare(case: str, dtype: torch.dtype, options: argparse.Namespace) -> list
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("cases", nargs="*", metavar="case", help=f"any of {', '.join(CASES)} (default: all)")
+    add("cases", nargs="*", metavar="case", help=f"{', '.join(CASES)} (default: all three) or {', '.join(SLOW_CASES)}")
     add("--grid", type=_grid, default=(21, 30, 52), help="tokens as FRAMESxHEIGHTxWIDTH (default: 21x30x52)")
+    add("--video", type=_grid, default=decode.FULL_SIZE, help="for decode, in pixels (default: 17x480x832)")
     add("--tokens", type=_count, help="for attention (default: as many as the grid has)")
     add("--heads", type=_count, help="default: 2 for attention, 12 for block")
     add("--rounds", type=_count, help="turns for each contender (default: 3 for attention, 7 for shapes, 2 for block)")
@@ -80,8 +85,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--json", metavar="FILE", help="also write every figure to this file")
     options = parser.parse_args(arguments)
     # argparse's own `choices` refuses an empty list before Python 3.12.
-    if unknown := [case for case in options.cases if case not in CASES]:
-        parser.error(f"unknown case {unknown[0]!r}; choose from {', '.join(CASES)}")
+    if unknown := [case for case in options.cases if case not in CASES + SLOW_CASES]:
+        parser.error(f"unknown case {unknown[0]!r}; choose from {', '.join(CASES + SLOW_CASES)}")
     if options.tokens and "block" in options.cases and "attention" not in options.cases:
         parser.error("block takes its size from --grid, not --tokens")
     options.peers = list(dict.fromkeys(options.peers))

@@ -19,6 +19,8 @@ def targets(case: str, comparison: Comparison, isa: str, flags: Collection[str])
     on_bf16_units = comparison.dtype == torch.bfloat16 and isa == "avx512_bf16" and "amx_bf16" not in flags
     if case == "shapes":
         return {"SDPA": _LEVEL}
+    if case == "decode":
+        return {"Diffusers": 2.5} if comparison.dtype == torch.bfloat16 and "avx512_bf16" in flags else {}
     if case == "block":
         return {"Diffusers": 2.1, "OpenVINO": 1.2} if on_bf16_units else {}
     if on_bf16_units:

@@ -1,0 +1,49 @@
+"""Wan2.1's VAE decoder: anyreel and stock Diffusers."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from anyreel import platforms
+from anyreel.errors import SettingsError
+from anyreel.families.wan.decoder import Decoder
+from anyreel.kernels import KernelChoice
+from benchmarks.checkpoint import Shape, empty_vae
+from benchmarks.harness import Comparison, Contender, race
+from benchmarks.weights import random_weight
+
+# Frames, height and width. Each further frame costs the same as the last of these.
+FULL_SIZE = (17, 480, 832)
+
+
+def decode(video: Sequence[int], dtype: torch.dtype, rounds: int) -> Comparison:
+    frames, height, width = video
+    if frames % 4 != 1 or height % 8 or width % 8:
+        raise SettingsError("--video takes 4n+1 frames, and a height and a width that are multiples of 8.")
+    vae = empty_vae(Shape())
+    latents = torch.randn(
+        1, vae.config.z_dim, frames // 4 + 1, height // 8, width // 8, generator=torch.Generator().manual_seed(0)
+    )
+    with FlopCounterMode(display=False) as counter:
+        vae.decode(latents.to("meta"))
+    weights = {name: random_weight(name, weight.shape, dtype, seed=0) for name, weight in vae.named_parameters()}
+    vae.load_state_dict(weights, assign=True)
+    decoder = Decoder(vae.eval(), platforms.resolve_device("cpu"))
+
+    def ours(z: torch.Tensor) -> torch.Tensor:
+        return torch.stack([picture.clamp(-1, 1) for picture in decoder(z[0])]).permute(3, 0, 1, 2)
+
+    def stock(z: torch.Tensor) -> torch.Tensor:
+        return vae.decode(z).sample[0]
+
+    latents = latents.to(dtype)
+    few = latents[:, :, :1, :2, :2]
+    contenders = [
+        Contender("anyreel", partial(ours, latents), partial(ours, few), KernelChoice("conv2d", "", {})),
+        Contender("Diffusers", partial(stock, latents), partial(stock, few)),
+    ]
+    is_full_size = frames >= FULL_SIZE[0] and (height, width) == FULL_SIZE[1:]
+    problem = "×".join(map(str, video))
+    return Comparison(problem, dtype, counter.get_total_flops(), is_full_size, race(contenders, rounds, dtype))

@@ -1,0 +1,22 @@
+from functools import partial
+
+import pytest
+import torch
+
+from anyreel.errors import SettingsError
+from benchmarks import decode, harness, report
+
+
+def test_both_decoders_are_timed_and_agree(monkeypatch):
+    monkeypatch.setattr(harness, "SHORTEST_TURN_SECONDS", 0)
+    monkeypatch.setattr(decode, "Shape", partial(decode.Shape, vae_dim=4))
+    with torch.no_grad():
+        result = report.summarise("decode", decode.decode((5, 16, 24), torch.float32, rounds=1), {}, ())
+    assert list(result["contenders"][0]["ratios"]) == ["Diffusers"]
+    assert "5×16×24" in report.results_text([result])
+
+
+@pytest.mark.parametrize("video", [(4, 16, 16), (5, 12, 16), (5, 16, 4)])
+def test_refuses_a_size_that_no_latents_give(video):
+    with pytest.raises(SettingsError, match="multiples of 8"):
+        decode.decode(video, torch.float32, rounds=1)
