@@ -1,49 +1,73 @@
 """`accelerate`: our speed for a pipeline that the user loaded and goes on calling."""
 
 import logging
-from dataclasses import asdict
-from functools import cache
+from dataclasses import asdict, replace
+from functools import cache, partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from anyreel.config import Given, gather
 from anyreel.errors import SettingsError, UnsupportedError
 from anyreel.families.attention_setup import AttentionSetup
-from anyreel.families.denoisers import check_denoiser, find_denoisers, speed_up
+from anyreel.families.denoisers import check_denoiser, find_denoisers, speed_up, speed_up_decoder
+from anyreel.families.speedups import SETTINGS, Speedups
 from anyreel.kernels import select_kernel
+from anyreel.kernels.linear.frozen import FrozenLinear
+from anyreel.optimize.linears import describe_linears
+from anyreel.optimize.quantize import check_linears, convert_linears
+from anyreel.platforms import Device, resolve_device
 from anyreel.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
-
-_SETTINGS = ("attention", "attention_options", "attention_precision", "attention_kernel")
 
 
 def accelerate(pipeline: Any, **settings: Any) -> dict[str, Any]:
     """Speed up a Diffusers pipeline, or a bare denoiser, in place. Returns a report of what was replaced.
 
-    Takes the `attention*` settings. Calling it again replaces the earlier choice. Place the pipeline on its device
-    first, so that a kernel that cannot run there is refused here.
+    Takes the speed settings. Calling it again replaces the earlier choices, except that quantized weights stay so.
+    Place the pipeline on its device first, so that a kernel that cannot run there is refused here.
     """
     given = Given.of(settings, "argument")
-    if others := [name for name in given.values if name not in _SETTINGS]:
+    if others := [name for name in given.values if name not in SETTINGS]:
         raise SettingsError(
-            f"accelerate does not take {others[0]}: it takes {', '.join(_SETTINGS)}. Set the rest on the pipeline."
+            f"accelerate does not take {others[0]}: it takes {', '.join(SETTINGS)}. Set the rest on the pipeline."
         )
-    setup = AttentionSetup.from_settings(gather(None, given).parse(EngineSettings))
+    speedups = Speedups.from_settings(gather(None, given).parse(EngineSettings))
     denoisers = _denoisers(pipeline)
+    if speedups.quantize is None and (earlier := _quantization(denoisers)):
+        speedups = replace(speedups, quantize=earlier)
+
     # Everything is checked before anything is changed.
-    for denoiser in denoisers.values():
-        check_denoiser(denoiser, setup)
-    kernels = {name: _kernel(pipeline, denoiser, setup) for name, denoiser in denoisers.items()}
-    for caution in setup.cautions():
+    if speedups.step_cache and not hasattr(pipeline, "scheduler"):
+        raise UnsupportedError("step_cache follows a pipeline's scheduler. Pass the whole pipeline.")
+    weights = {name: max(model.parameters(), key=Tensor.numel) for name, model in denoisers.items()}
+    device = resolve_device(getattr(pipeline, "_execution_device", next(iter(weights.values())).device))
+    kernels, cautions = {}, speedups.attention.cautions()
+    for name, denoiser in denoisers.items():
+        check_denoiser(denoiser, speedups)
+        cautions += check_linears(denoiser, speedups.quantize)
+        kernels[name] = _kernel(denoiser, speedups.attention, device, weights[name].dtype)
+    for caution in dict.fromkeys(cautions):
         logger.warning(caution)
-    replaced = {
-        name: {"class": type(denoiser).__name__, "replaced": speed_up(denoiser, setup, _warn_once)}
-        | {"kernel": kernels[name]}
-        for name, denoiser in denoisers.items()
+
+    components: dict[str, Any] = {}
+    scheduler = partial(getattr, pipeline, "scheduler")
+    for name, denoiser in denoisers.items():
+        convert_linears(denoiser, speedups.quantize)
+        components[name] = {
+            "replaced": speed_up(denoiser, speedups, device, scheduler=scheduler, warn=_warn_once),
+            "kernel": kernels[name],
+            "linears": describe_linears(denoiser),
+        }
+    if speed_up_decoder(pipeline):
+        components["vae"] = {"replaced": ["decode"]}
+    return {
+        "attention": speedups.attention.describe(),
+        "approximations": speedups.approximations(),
+        "components": components,
     }
-    return {"attention": setup.describe(), "components": replaced}
 
 
 def _denoisers(pipeline: Any) -> dict[str, nn.Module]:
@@ -58,12 +82,15 @@ def _denoisers(pipeline: Any) -> dict[str, nn.Module]:
     return {name: getattr(denoiser, "_orig_mod", denoiser) for name, denoiser in found.items()}
 
 
-def _kernel(pipeline: Any, denoiser: nn.Module, setup: AttentionSetup) -> dict[str, Any]:
+def _quantization(denoisers: dict[str, nn.Module]) -> str | None:
+    layers = (layer for denoiser in denoisers.values() for layer in denoiser.modules())
+    return next((layer.quantize for layer in layers if isinstance(layer, FrozenLinear) and layer.quantize), None)
+
+
+def _kernel(denoiser: nn.Module, setup: AttentionSetup, device: Device, dtype: torch.dtype) -> dict[str, Any]:
     """The kernel that a long sequence will get. Each real call chooses again, for its own shape."""
-    weight = max(denoiser.parameters(), key=lambda parameter: parameter.numel())
-    device = getattr(pipeline, "_execution_device", weight.device)
     head_dim = getattr(getattr(denoiser, "config", None), "attention_head_dim", None)
-    problem = setup.problem(device, weight.dtype, 16384, 8, head_dim if isinstance(head_dim, int) else 64)
+    problem = setup.problem(device.torch_device, dtype, 16384, 8, head_dim if isinstance(head_dim, int) else 64)
     return asdict(select_kernel(problem, setup.kernel))
 
 

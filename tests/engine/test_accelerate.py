@@ -3,6 +3,7 @@ import torch
 
 import anyreel
 from anyreel import kernels
+from anyreel.attention import attend
 from anyreel.attention.registry import method_names
 from tests import small_models
 from tests.parity import psnr, relative_error, run_stock
@@ -26,7 +27,8 @@ def test_an_accelerated_pipeline_keeps_its_result_and_can_be_accelerated_again(b
     calls = set()
     for kernel in ("portable", "cpp"):
         report = anyreel.accelerate(pipeline, attention_kernel=kernel)
-        assert {name: part["kernel"]["name"] for name, part in report["components"].items()} == {denoiser: kernel}
+        assert report["components"][denoiser]["kernel"]["name"] == kernel
+        assert ("vae" in report["components"]) == (denoiser == "transformer")
         our_latents, our_frames, ran = run(pipeline, request_)
         assert [entry["kernel"] for entry in ran] == [kernel]
         assert relative_error(our_latents, latents) <= 1e-4
@@ -36,10 +38,12 @@ def test_an_accelerated_pipeline_keeps_its_result_and_can_be_accelerated_again(b
     assert run(bystander, request_)[2] == []
 
 
-def test_wan_with_an_image_context_and_per_token_timesteps():
+def test_wan_with_an_image_context_and_per_token_timesteps(monkeypatch):
+    monkeypatch.setattr("anyreel.optimize.rows._CPU_ROWS", 5)
     torch.manual_seed(0)
     transformer = small_models.wan_transformer(image_dim=8, added_kv_proj_dim=64)
     inputs = torch.randn(2, 4, 2, 4, 6), torch.rand(2, 12) * 999, torch.randn(2, 512, 24), torch.randn(2, 5, 8)
+    inputs[2][0, 4:] = inputs[2][1, 9:] = 0
     with torch.no_grad():
         expected = transformer(*inputs).sample
         anyreel.accelerate(transformer)
@@ -54,7 +58,7 @@ def test_a_custom_processor_is_kept():
     pipeline = small_models.wan_pipeline()
     pipeline.transformer.set_attn_processor(Halved())
     latents, _, _ = run(pipeline, WAN)
-    assert anyreel.accelerate(pipeline)["components"]["transformer"]["replaced"] == "SDPA calls"
+    assert anyreel.accelerate(pipeline)["components"]["transformer"]["replaced"] == ["SDPA calls"]
     assert relative_error(run(pipeline, WAN)[0], latents) <= 1e-4
 
 
@@ -69,19 +73,83 @@ def test_every_method_gives_the_same_video_in_the_engine_and_in_a_stock_pipeline
     result = anyreel.Generator(wan, device="cpu", dtype="fp32", **settings).generate(seed=1, **WAN)
     assert relative_error(result.latents, latents) <= 1e-4
     assert method in [entry["method"] for entry in ran]
-    assert not result.report["attention"]["exact"]
+    assert result.report["execution"]["approximations"] == ["attention"]
 
 
-def test_dense_first_steps_and_layers_count_from_the_right_place(wan):
-    def sparse_calls(**options):
-        options |= {"sparsity": 0.8, "tile": [1, 2, 2]}
-        generator = anyreel.Generator(wan, device="cpu", attention="VIDEO_SPARSE_ATTN", attention_options=options)
-        report = generator.generate(**WAN).report
-        assert any("trained" in warning for warning in report["warnings"])
-        return sum(entry["calls"] for entry in report["attention"]["ran"] if entry["keys_skipped"] > 0.7)
+def test_a_method_is_told_the_grid_step_layer_and_branch(wan, monkeypatch):
+    seen = []
 
-    assert sparse_calls() == 3 * 2 * 2
-    assert sparse_calls(dense_steps=2, dense_layers=1) == 1 * 2 * 1
+    def spy(q, k, v, method=None, **options):
+        if method is not None:
+            at = options["context"]
+            seen.append((options["grid"], at.step, at.steps, at.branch, at.layer, at.layers))
+        return attend(q, k, v, method, **options)
+
+    monkeypatch.setattr("anyreel.families.wan.attention.attend", spy)
+    report = anyreel.Generator(wan, device="cpu", attention="VIDEO_SPARSE_ATTN").generate(**WAN).report
+    assert any("trained" in warning for warning in report["warnings"])
+    assert seen == [
+        ((3, 4, 6), step, 3, branch, layer, 2)
+        for step in range(3)
+        for branch in ("cond", "uncond")
+        for layer in range(2)
+    ]
+
+
+def test_offload_hooks_before_or_after_keep_working_over_several_requests():
+    latents, _, _ = run(small_models.wan_pipeline(), WAN)
+    cpu = torch.device("cpu")
+
+    def offload_groups(pipeline):
+        pipeline.transformer.enable_group_offload(cpu, cpu, num_blocks_per_group=1)
+
+    def offload_models(pipeline):
+        pipeline.enable_model_cpu_offload(device=cpu)
+
+    def accelerate(pipeline):
+        anyreel.accelerate(pipeline, attention="vsa", attention_options={"sparsity": 0})
+
+    for offload in (offload_groups, offload_models):
+        for order in ((offload, accelerate), (accelerate, offload)):
+            pipeline = small_models.wan_pipeline()
+            for change in order:
+                change(pipeline)
+            for _ in range(2):
+                assert relative_error(run(pipeline, WAN)[0], latents) <= 1e-4
+
+
+def test_a_processor_swapped_in_later_sees_the_whole_padded_text():
+    pipeline = small_models.wan_pipeline()
+    latents, _, _ = run(pipeline, WAN)
+    stock = pipeline.transformer.blocks[1].attn2.processor
+    anyreel.accelerate(pipeline)
+    pipeline.transformer.blocks[1].attn2.set_processor(stock)
+    assert relative_error(run(pipeline, WAN)[0], latents) <= 1e-4
+
+
+def test_int8_stays_close_in_the_engine_and_in_a_stock_pipeline(wan):
+    pipeline = small_models.wan_pipeline()
+    exact, _, _ = run(pipeline, WAN)
+    anyreel.accelerate(pipeline, quantize="int8")
+    assert anyreel.accelerate(pipeline)["approximations"] == ["quantize"]
+    latents, _, _ = run(pipeline, WAN)
+    result = anyreel.Generator(wan, device="cpu", dtype="fp32", quantize="int8").generate(seed=1, **WAN)
+    assert result.report["outcomes"]["linears"]["transformer"][0]["format"] == "int8"
+    for quantized in (latents, result.latents):
+        assert 1e-4 < relative_error(quantized, exact) < 0.05
+
+
+def test_gradients_are_those_of_the_stock_model():
+    gradients = []
+    for change in (lambda model: None, anyreel.accelerate):
+        torch.manual_seed(0)
+        transformer = small_models.wan_transformer()
+        change(transformer)
+        transformer(
+            torch.randn(1, 4, 2, 4, 6), torch.tensor([500]), torch.randn(1, 9, 24)
+        ).sample.square().sum().backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in transformer.parameters()]))
+    assert relative_error(*gradients) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -103,20 +103,29 @@ def test_a_run_leaves_torch_as_it_was(generator):
 @pytest.mark.parametrize(
     ("part", "bias", "at", "message"),
     [
-        ("transformer.proj_out", torch.inf, ("denoise", 1), "latents after step 2 of 3"),
-        ("vae.decoder.conv_out", torch.nan, ("decode", 1), "decoded frame 2"),
-        ("vae.decoder.conv_out", -100, ("decode", 0), "entirely black"),
+        ("transformer", torch.inf, ("denoise", 1), "latents after step 2 of 3"),
+        ("decoder", torch.nan, ("decode", 1), "decoded frame 2"),
+        ("decoder", -100, ("decode", 0), "entirely black"),
     ],
 )
 def test_numbers_gone_wrong_stop_the_run_and_save_nothing(generator, tmp_path, part, bias, at, message):
     def damage(update):
         if (update.stage, update.done) == at:
-            model, _, layer = part.partition(".")
-            getattr(generator._runner._stages, model).get_submodule(layer).bias.fill_(bias)
+            stages = generator._runner._stages
+            last_layers = {"transformer": stages.transformer.proj_out, "decoder": stages.decoder._layers[-1].convolve}
+            last_layers[part].bias.fill_(bias)
 
     with pytest.raises(anyreel.GenerationError, match=message):
         generator.generate("a fox", output=tmp_path / "fox.mp4", on_progress=damage)
     assert not list(tmp_path.iterdir())
+
+
+def test_memory_is_traced_around_each_stage(generator, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYREEL_MEMORY_TRACE", str(tmp_path / "trace.jsonl"))
+    generator.generate("a fox")
+    lines = [json.loads(line) for line in (tmp_path / "trace.jsonl").read_text().splitlines()]
+    stages = ("load", "encode", "denoise", "decode")
+    assert [(line["label"], line["event"]) for line in lines] == [(s, end) for s in stages for end in ("start", "end")]
 
 
 def test_running_out_of_memory_names_the_stage(generator):
@@ -154,6 +163,9 @@ def test_a_bad_request_is_refused_before_loading(generator, no_loading, settings
     ("settings", "message"),
     [
         ({"model": None}, "No model is given"),
+        ({"quantize": "int7"}, "Did you mean 'int"),
+        ({"quantize": "nvfp4"}, "nvfp4"),
+        ({"attention": "FA2"}, "runs on cuda, not cpu"),
         ({"dtype": "float8"}, "'bfloat16'"),
         ({"device": "gpu0"}, "not a known device"),
         ({"attention_kernel": "ccp"}, "Did you mean 'cpp'"),

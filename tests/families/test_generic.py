@@ -99,6 +99,17 @@ def test_the_decoder_may_be_wider_than_the_denoiser(saved):
     assert psnr(mixed.frames, exact.frames) > 25
 
 
+def test_quantizing_reaches_the_denoisers_or_says_that_it_did_not(saved):
+    # Guidance would multiply the error being measured.
+    exact, quantized = (
+        generator_for(saved, "wan2.2", quantize=name).generate(PROMPT, guidance_scale=1) for name in ("none", "int8")
+    )
+    assert 1e-4 < relative_error(quantized.latents, exact.latents) < 0.05
+    assert [rows[0]["format"] for rows in quantized.report["outcomes"]["linears"].values()] == ["int8", "int8"]
+    warnings = generator_for(saved, "ltx", quantize="int8").generate(PROMPT).report["warnings"]
+    assert any("changed nothing" in warning for warning in warnings)
+
+
 def test_a_cut_prompt_is_reported(saved):
     generator = generator_for(saved, "sd")
     assert not generator.generate(PROMPT).report["warnings"]

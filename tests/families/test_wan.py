@@ -79,21 +79,9 @@ def break_token_order(monkeypatch):
 
 
 def break_mask(monkeypatch):
-    """Lets the negative prompt's padding through, by making the encoder see every position as text."""
-    load = text.load_component
-
-    def load_unmasking(component):
-        tokenizer = load(component)
-
-        def tokenize(*args, **options):
-            tokens = tokenizer(*args, **options)
-            if "padding" in options:
-                tokens.attention_mask.fill_(1)
-            return tokens
-
-        return tokenize
-
-    monkeypatch.setattr(text, "load_component", load_unmasking)
+    """The folded padding counts as one token instead of five hundred."""
+    attend = attention.attend
+    monkeypatch.setattr(attention, "attend", lambda *args, **options: attend(*args, **options | {"key_bias": None}))
 
 
 def break_prompt(monkeypatch):
@@ -114,6 +102,24 @@ def test_bfloat16_is_within_twice_the_stock_error(wan, expected):
     ours = generate(wan, dtype="bf16", vae_dtype="fp32")
     assert ours.report["attention"]["ran"][0]["dtype"] == "bfloat16"
     assert 1e-4 < relative_error(ours.latents, expected[0]) <= 2 * relative_error(stock_latents, expected[0])
+
+
+def test_parity_when_tokens_go_through_in_chunks(wan, expected, monkeypatch):
+    monkeypatch.setattr("anyreel.optimize.rows._CPU_ROWS", 17)
+    assert_parity(generate(wan), *expected)
+
+
+def test_text_is_encoded_and_projected_once_and_guidance_off_makes_one_pass(wan):
+    generator = anyreel.Generator(wan, device="cpu", **WAN_REQUEST)
+    generator.generate("a kite")
+    stages, encoded, projected, passes = generator._runner._stages, [], [], []
+    stages.text_encoder.model.register_forward_hook(lambda _, __, output: encoded.append(output[0].shape[1]))
+    stages.transformer.blocks[0].attn2.norm_k.register_forward_hook(lambda _, __, keys: projected.append(keys.shape[1]))
+    stages.transformer.register_forward_hook(lambda *_: passes.append(1))
+    generator.generate("a red fox")
+    assert (encoded, projected, len(passes)) == ([4], [4 + 1, 1 + 1], 6)
+    generator.generate("a red fox", guidance_scale=1)
+    assert (encoded, projected[2:], len(passes)) == ([4], [4 + 1], 6 + 3)
 
 
 def test_output_i_uses_seed_plus_i(wan):

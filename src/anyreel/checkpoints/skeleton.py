@@ -27,7 +27,8 @@ def build_skeleton(component: Component) -> Any:
             f"The {component.name} of {component.source.name} is given as {component.class_name}, which is not a "
             "model class. Correct model_index.json."
         )
-    with BUILD_LOCK, _meta_parameters():
+    # Some constructors draw initial values, which must not disturb the caller's random numbers.
+    with BUILD_LOCK, torch.random.fork_rng(devices=[]), _meta_parameters():
         try:
             if hasattr(cls, "config_class"):
                 return cls(cls.config_class.from_pretrained(component.folder, local_files_only=True))

@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn, get_args
 
+from pydantic.fields import FieldInfo
+
 import anyreel
 from anyreel import settings
 from anyreel.config import Given, parse_value
@@ -60,17 +62,21 @@ def _parser() -> argparse.ArgumentParser:
     for title, kind in (("request", settings.Request), ("model and speed", settings.EngineSettings)):
         group = generate.add_argument_group(title)
         for name, field in kind.model_fields.items():
-            choices = [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
-            default = f" (default: {field.default})" if field.default else ""
-            group.add_argument(
-                f"--{name.replace('_', '-')}",
-                metavar="|".join(choices) or ("JSON" if name in settings.NESTED else name.rpartition("_")[2].upper()),
-                help=f"{field.description}{default}",
-            )
+            group.add_argument(f"--{name.replace('_', '-')}", **_flag_options(name, field))
 
     doctor = commands.add_parser("doctor", help="describe this machine and test its kernels", allow_abbrev=False)
     doctor.add_argument("--json", action="store_true", help="Print JSON.")
     return parser
+
+
+def _flag_options(name: str, field: FieldInfo) -> dict[str, Any]:
+    if field.annotation is bool:
+        return {"action": argparse.BooleanOptionalAction, "help": field.description}
+    choices = "|".join(choice for choice in get_args(field.annotation) if isinstance(choice, str))
+    return {
+        "metavar": choices or ("JSON" if name in settings.NESTED else name.rpartition("_")[2].upper()),
+        "help": f"{field.description} (default: {field.default})" if field.default else field.description,
+    }
 
 
 def _split_dotted(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:

@@ -9,10 +9,11 @@ import torch
 
 from anyreel.config import Given
 from anyreel.errors import SettingsError, UnsupportedError
-from anyreel.families.attention_setup import AttentionSetup
 from anyreel.families.base import AttentionShape, Execution, Family
 from anyreel.families.prompts import outside_vocabulary
+from anyreel.families.speedups import Speedups
 from anyreel.kernels import KernelChoice, select_kernel
+from anyreel.kernels.linear.build import plan_linears
 from anyreel.platforms import Device, fallback_reason
 from anyreel.settings import EngineSettings, Request
 
@@ -38,7 +39,7 @@ class Plan:
         """The plan as JSON-able data: the part of a report that is known beforehand."""
         execution = self.execution
         values = dict(self.settings) | dict(self.request)
-        attention = execution.attention.describe()
+        attention = execution.speedups.attention.describe()
         if self.attention_shape and self.kernel:
             attention |= {"tokens": self.attention_shape.tokens, "planned": asdict(self.kernel)}
         return {
@@ -53,6 +54,7 @@ class Plan:
                 "dtype": _name(execution.dtype),
                 "vae_dtype": _name(execution.vae_dtype),
                 "text_encoder": "streamed" if execution.stream_text_encoder else "resident",
+                "approximations": execution.speedups.approximations(),
                 "reasons": dict(execution.reasons),
             },
             "attention": attention,
@@ -61,7 +63,8 @@ class Plan:
 
 
 def plan_execution(family: Family, settings: EngineSettings, device: Device) -> Execution:
-    device.check(family.name)
+    speedups = Speedups.from_settings(settings)
+    device.check(family.name, speedups.quantize)
     reasons = {"device": reason} if settings.device == "auto" and (reason := fallback_reason()) else {}
     if settings.dtype == "auto":
         dtype, reasons["dtype"] = device.fastest_dtype()
@@ -72,8 +75,9 @@ def plan_execution(family: Family, settings: EngineSettings, device: Device) -> 
     else:
         vae_dtype = torch.float32 if dtype == torch.float32 else device.defaults().vae_dtype
 
+    weight_bytes = plan_linears(device, dtype, speedups.quantize).bytes_per_weight
     sizes = {
-        name: component.parameter_count * (vae_dtype if name == "vae" else dtype).itemsize
+        name: int(component.parameter_count * (vae_dtype.itemsize if name == "vae" else weight_bytes))
         for name, component in family.checkpoint.components.items()
     }
     memory = device.memory()
@@ -81,12 +85,11 @@ def plan_execution(family: Family, settings: EngineSettings, device: Device) -> 
     if stream:
         reasons["text_encoder"] = f"keeping it would take {_gb(sizes.pop('text_encoder'))} of {_gb(memory.available)}"
     if (needed := sum(sizes.values())) > memory.total:
-        smaller = "dtype bfloat16, " if dtype == torch.float32 and needed / 2 < memory.total else ""
         raise UnsupportedError(
-            f"The weights of {family.checkpoint.name} need {_gb(needed)} in {_name(dtype)}, and {device.name} has "
-            f"{_gb(memory.total)}. Use {smaller}a smaller model or a larger device."
+            f"The weights of {family.checkpoint.name} need {_gb(needed)} in {speedups.quantize or _name(dtype)}, and "
+            f"{device.name} has {_gb(memory.total)}. Quantize them to int8 or int4, or use a smaller model."
         )
-    return Execution(device, dtype, vae_dtype, AttentionSetup.from_settings(settings), stream, reasons)
+    return Execution(device, dtype, vae_dtype, speedups, stream, reasons)
 
 
 def plan_request(family: Family, execution: Execution, given: Given) -> Plan:
@@ -103,7 +106,7 @@ def plan_request(family: Family, execution: Execution, given: Given) -> Plan:
     filled = seed | Given.of(defaults | profile.get("defaults", {}), "model default") | given
     request = filled.parse(Request)
 
-    warnings = [*family.check(request), *execution.attention.cautions(), *_dtype_cautions(execution)]
+    warnings = [*family.check(request), *execution.speedups.attention.cautions(), *_number_cautions(execution)]
     prompts = f"{request.prompt or ''} {request.negative_prompt or ''}"
     if profile.get("vocabulary") and (message := outside_vocabulary(prompts, profile["vocabulary"])):
         warnings.append(message)
@@ -120,13 +123,9 @@ def plan_request(family: Family, execution: Execution, given: Given) -> Plan:
 
 
 def _plan_attention(execution: Execution, shape: AttentionShape | None, request: Request) -> KernelChoice | None:
-    setup, place = execution.attention, (execution.device.torch_device, execution.dtype)
+    setup, place = execution.speedups.attention, (execution.device.torch_device, execution.dtype)
     if shape is None:
-        if setup.method is not None:
-            raise UnsupportedError(
-                f"Attention method {setup.method.name} needs to know how the model lays out its tokens, and for this "
-                "model anyreel does not. Use attention 'dense'."
-            )
+        setup.require_dense("this model")
         # The shapes show only when it runs, but a kernel that cannot take the commonest one is refused now.
         select_kernel(setup.problem(*place, tokens=4096, heads=8, head_dim=64), setup.kernel)
         return None
@@ -135,10 +134,11 @@ def _plan_attention(execution: Execution, shape: AttentionShape | None, request:
     return select_kernel(setup.problem(*place, shape.tokens, shape.heads, shape.head_dim), setup.kernel)
 
 
-def _dtype_cautions(execution: Execution) -> list[str]:
+def _number_cautions(execution: Execution) -> list[str]:
     supports = execution.device.supports
     emulated = {torch.bfloat16: not supports.bf16, torch.float16: not supports.fp16}
-    return [
+    linears = plan_linears(execution.device, execution.dtype, execution.speedups.quantize)
+    return [*linears.cautions] + [
         f"{execution.device.name} has no {_name(dtype)} arithmetic, so this may be very slow. Leave {name} out."
         for name, dtype in (("dtype", execution.dtype), ("vae_dtype", execution.vae_dtype))
         if emulated.get(dtype)

@@ -4,13 +4,14 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from anyreel.errors import CancelledError, GenerationError
-from anyreel.platforms import Device
+from anyreel.platforms import Device, trace_memory
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +41,25 @@ class RunMonitor:
         self._device, self._on_progress, self._cancel = device, on_progress, cancel
         self.stage: str | None = None
         self._stage_started = self._last_update = 0.0
+        self._trace = ExitStack()
+
+    def __enter__(self) -> None:
+        self._stage_started = time.perf_counter()
+
+    def __exit__(self, *failure: Any) -> None:
+        if failure[0] is None:
+            self._end_stage()
+        else:
+            self._trace.__exit__(*failure)
 
     def advance(self, stage: str, done: float, total: int) -> None:
         if self._cancel is not None and self._cancel.is_set():
             raise CancelledError(f"Cancelled during {stage}.")
         entering = stage != self.stage
         if entering:
-            self.end_stage()
+            self._end_stage()
             self.stage = stage
+            self._trace.enter_context(trace_memory(self._device, stage))
         now = time.perf_counter()
         milestone = entering or done == total or (done == int(done) and stage not in _COUNTS_BYTES)
         if self._on_progress is not None and (milestone or now - self._last_update >= _SECONDS_BETWEEN_UPDATES):
@@ -55,8 +67,9 @@ class RunMonitor:
             elapsed = self.seconds[stage] + now - self._stage_started
             self._on_progress(Progress(stage, done, total, elapsed, elapsed * (total - done) / done if done else None))
 
-    def end_stage(self) -> None:
+    def _end_stage(self) -> None:
         self._device.synchronize()
+        self._trace.close()
         now = time.perf_counter()
         if self.stage is not None:
             self.seconds[self.stage] += now - self._stage_started

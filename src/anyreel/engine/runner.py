@@ -32,7 +32,7 @@ class Runner:
             logger.info("Seed: %d", plan.request.seed)
         device.activate()
         device.reset_peak_memory()
-        with platforms.limit_threads() as threads, kernels.recording() as usage:
+        with monitor, platforms.limit_threads() as threads, kernels.recording() as usage:
             try:
                 stages = self._load(monitor)
                 # With TF32 on, float32 would not be exact.
@@ -44,12 +44,12 @@ class Runner:
                 raise GenerationError(
                     f"{device.name} ran out of memory during {monitor.stage}. Ask for a smaller size or fewer frames."
                 ) from error
-        monitor.end_stage()
         _refuse_black(sample)
 
         report: dict[str, Any] = {"version": REPORT_VERSION} | plan.to_dict()
         report["attention"]["ran"] = usage.summary()
         report |= {
+            "outcomes": sample.outcomes,
             "warnings": monitor.warnings,
             "seconds": {**monitor.seconds, "total": time.perf_counter() - started},
             "peak_memory_bytes": device.memory().peak,

@@ -1,14 +1,16 @@
 """The attention settings of a run, resolved from names to what `attend` takes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 
 from anyreel.attention import registry
 from anyreel.attention.method import Method
-from anyreel.errors import SettingsError
+from anyreel.errors import SettingsError, UnsupportedError
 from anyreel.kernels.registry import AttentionProblem, check_kernel, check_precision
+from anyreel.kernels.selection import load_kernel
 from anyreel.settings import EngineSettings
 
 
@@ -38,10 +40,13 @@ class AttentionSetup:
             agree("kernel", named.kernel, check_kernel(settings.attention_kernel), "auto"),
         )
 
-    @property
+    @cached_property
     def cross_kernel(self) -> str:
-        """A kernel named for its low precision may have no exact mode."""
-        return self.kernel if self.precision == "native" else "auto"
+        """The named kernel, unless it is made for self-attention alone: inexact, or unable to weight and mask text."""
+        if self.kernel == "auto":
+            return "auto"
+        needs = load_kernel(self.kernel).needs
+        return self.kernel if "native" in needs.precisions and "key_bias" in needs.features else "auto"
 
     def problem(
         self, device: torch.device, dtype: torch.dtype, tokens: int, heads: int, head_dim: int
@@ -60,6 +65,14 @@ class AttentionSetup:
             lse=self.method is not None and self.method.needs_lse,
         )
 
+    def require_dense(self, model: str) -> None:
+        """For a model whose token layout is unknown."""
+        if self.method is not None:
+            raise UnsupportedError(
+                f"Attention method {self.method.name} needs to know how the model lays out its tokens, and for "
+                f"{model} anyreel does not. Use attention 'dense'."
+            )
+
     def cautions(self) -> list[str]:
         if self.method is None or not self.method.needs_trained_weights:
             return []
@@ -74,5 +87,4 @@ class AttentionSetup:
             "options": self.method.model_dump(mode="json") if self.method else {},
             "precision": self.precision,
             "kernel": self.kernel,
-            "exact": self.method is None and self.precision == "native",
         }

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from anyreel.checkpoints import Checkpoint
-from anyreel.families.attention_setup import AttentionSetup
+from anyreel.families.speedups import Speedups
 from anyreel.platforms import Device
 from anyreel.settings import Request
 
@@ -21,7 +21,7 @@ class Execution:
     device: Device
     dtype: torch.dtype
     vae_dtype: torch.dtype
-    attention: AttentionSetup
+    speedups: Speedups
     stream_text_encoder: bool
     reasons: Mapping[str, str]  # for each choice that was left to us
 
@@ -40,6 +40,7 @@ class AttentionShape:
 class Sample:
     frames: np.ndarray  # uint8 [outputs, frames, height, width, 3]
     latents: torch.Tensor | None
+    outcomes: dict[str, Any]  # for the report
 
 
 class Monitor(Protocol):

@@ -3,21 +3,22 @@
 from typing import Any
 
 import torch
-from diffusers.hooks import HookRegistry, ModelHook
 from torch import nn
+
+from anyreel.optimize.hooks import Hook, ensure_hook
 
 
 def stream_weights(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Make each call of `module` run on a short-lived copy of its weights, on `device` and in `dtype`."""
-    HookRegistry.check_if_exists_or_initialize(module).register_hook(_Streamed(device, dtype), "anyreel_streaming")
+    hook = ensure_hook(module, _Streamed)
+    hook.device, hook.dtype = device, dtype
 
 
-class _Streamed(ModelHook):  # type: ignore[misc]
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.device, self.dtype = device, dtype
+class _Streamed(Hook):
+    device: torch.device
+    dtype: torch.dtype
 
-    def new_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def around(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         stored = [
             (owner, name, weight)
             for owner in module.modules()
@@ -26,7 +27,7 @@ class _Streamed(ModelHook):  # type: ignore[misc]
         try:
             for owner, name, weight in stored:
                 setattr(owner, name, nn.Parameter(weight.to(self.device, self.dtype), requires_grad=False))
-            return self.fn_ref.original_forward(*args, **kwargs)
+            return self.inner(*args, **kwargs)
         finally:
             for owner, name, weight in stored:
                 setattr(owner, name, weight)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from diffusers.hooks import HookRegistry, ModelHook
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
@@ -12,35 +11,36 @@ from torch.overrides import TorchFunctionMode
 from anyreel.attention import attend
 from anyreel.errors import UnsupportedError
 from anyreel.families.attention_setup import AttentionSetup
-
-_HOOK = "anyreel_sdpa"
+from anyreel.optimize.hooks import Hook, ensure_hook
 
 
 def intercept_sdpa(denoiser: nn.Module, setup: AttentionSetup, warn: Callable[[str], None]) -> None:
     """A second call replaces what the first one did. `warn` hears of calls that only SDPA can compute."""
-    hooks = HookRegistry.check_if_exists_or_initialize(denoiser)
-    hooks.remove_hook(_HOOK, recurse=False)
-    hooks.register_hook(_Intercepting(setup, warn), _HOOK)
+    hook = ensure_hook(denoiser, _Intercepting)
+    hook.setup, hook.warn = setup, warn
 
 
-class _Intercepting(ModelHook):  # type: ignore[misc]
-    def __init__(self, setup: AttentionSetup, warn: Callable[[str], None]) -> None:
-        super().__init__()
-        self.setup, self.warn = setup, warn
+class _Intercepting(Hook):
+    setup: AttentionSetup
+    warn: Callable[[str], None]
 
-    def new_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def around(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Many models bypass Diffusers' attention dispatcher, but all of them end in this one torch function.
         with _Redirect(self.setup, self.warn):
-            return self.fn_ref.original_forward(*args, **kwargs)
+            return self.inner(*args, **kwargs)
 
 
 class _Redirect(TorchFunctionMode):
     def __init__(self, setup: AttentionSetup, warn: Callable[[str], None]) -> None:
         super().__init__()
-        self.setup, self.warn = setup, warn
+        self.setup, self.cross_kernel, self.warn = setup, setup.cross_kernel, warn
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._sdpa if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+        if func is scaled_dot_product_attention:
+            func = self._sdpa
+        elif func is Tensor.unflatten:
+            func = torch.unflatten  # The same, but torch.compile cannot trace the method inside a mode.
+        return func(*args, **(kwargs or {}))
 
     def _sdpa(
         self,
@@ -76,7 +76,7 @@ class _Redirect(TorchFunctionMode):
             scale=scale,
             key_mask=per_key if is_mask else None,
             key_bias=None if is_mask else per_key,
-            kernel=setup.kernel if is_self else setup.cross_kernel,
+            kernel=setup.kernel if is_self else self.cross_kernel,
             precision=setup.precision if is_self else "native",
         ).transpose(1, 2)
 

@@ -3,19 +3,22 @@
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from anyreel.checkpoints import load_pipeline
+from anyreel.checkpoints import Component, load_pipeline
 from anyreel.errors import GenerationError, SettingsError, UnsupportedError
 from anyreel.families.base import Execution, Monitor, Sample, to_pixels
-from anyreel.families.denoisers import find_denoisers, speed_up
+from anyreel.families.denoisers import Outcomes, find_denoisers, is_denoiser, speed_up, speed_up_decoder
 from anyreel.families.generic.narrowing import WithinDeviceTypes
 from anyreel.families.generic.watching import StepWatcher, watch_truncation, wrapped
 from anyreel.media import allocate_frames
+from anyreel.optimize.linears import load_with_linears
+from anyreel.optimize.quantize import convert_linears
 from anyreel.settings import Request
 
 if TYPE_CHECKING:
@@ -32,14 +35,24 @@ class PipelineStages:
             family.checkpoint,
             dtype=execution.dtype,
             vae_dtype=execution.vae_dtype,
+            load_instead=partial(_load_quantized, execution),
             on_progress=lambda done, total: monitor.advance("load", done, total),
         )
         self.pipeline.set_progress_bar_config(disable=True)
         for component in self.pipeline.components.values():
             if isinstance(component, nn.Module):
                 component._apply(self.device.put)
-        for denoiser in find_denoisers(self.pipeline).values():
-            speed_up(denoiser, execution.attention, lambda message: self.monitor.warn(message))
+        self.denoisers, self.speedups = find_denoisers(self.pipeline), execution.speedups
+        for denoiser in self.denoisers.values():
+            convert_linears(denoiser, None)
+            speed_up(
+                denoiser,
+                self.speedups,
+                self.device,
+                scheduler=lambda: self.pipeline.scheduler,
+                warn=lambda message: self.monitor.warn(message),
+            )
+        speed_up_decoder(self.pipeline)
         self.scheduler = getattr(self.pipeline, "scheduler", None)
 
     def __call__(self, request: Request, monitor: Monitor) -> Sample:
@@ -47,11 +60,12 @@ class PipelineStages:
         self.monitor = monitor
         batch = _BATCH if "batch_size" in self.family.parameters else 1
         starts = range(0, request.num_outputs, batch)
-        frames, latents = None, []
+        frames, latents, outcomes = None, [], Outcomes(self.denoisers, self.speedups)
         for call, start in enumerate(starts):
             seeds = range(request.seed + start, request.seed + min(start + batch, request.num_outputs))
             steps = StepWatcher(monitor, call, len(starts))
             pictures = _pictures(self._call(request, seeds, steps), monitor)
+            outcomes.end_loop()
             if frames is None:
                 frames = allocate_frames((request.num_outputs, *pictures.shape[1:]))
             for output, clip in enumerate(pictures, start):
@@ -66,7 +80,7 @@ class PipelineStages:
         for name, made in zip(("num_frames", "height", "width"), frames.shape[1:], strict=False):
             if (asked := getattr(request, name)) not in (None, made):
                 monitor.warn(f"The pipeline made {name} {made} in place of {asked}.")
-        return Sample(frames, torch.cat(latents) if latents else None)
+        return Sample(frames, torch.cat(latents) if latents else None, outcomes.summary(monitor.warn))
 
     def _call(self, request: Request, seeds: range, steps: StepWatcher) -> Any:
         pipeline, monitor = self.pipeline, self.monitor
@@ -78,14 +92,15 @@ class PipelineStages:
         def decode(method: Callable[..., Any], vae: nn.Module, *args: Any, **kwargs: Any) -> Any:
             length = request.num_frames or 1
             monitor.advance("decode", steps.call * length, steps.calls * length)
-            return _in_own_dtype(method, vae, *args, **kwargs)
+            with self.device.platform.without_convolution_search():
+                return _in_own_dtype(method, vae, *args, **kwargs)
 
         with ExitStack() as watches:
             if self.scheduler is not None:
                 shift = {self.family.shift_option: request.flow_shift} if self.family.shift_option else {}
                 pipeline.scheduler = type(self.scheduler).from_config(self.scheduler.config, **shift)
                 watches.enter_context(wrapped(pipeline.scheduler, "step", steps))
-                for denoiser in find_denoisers(pipeline).values():
+                for denoiser in self.denoisers.values():
                     watches.enter_context(denoiser.register_forward_pre_hook(lambda *_: steps.tell(pipeline.scheduler)))
             for name, component in pipeline.components.items():
                 if component is not None and "tokenizer" in name and not isinstance(component, nn.Module):
@@ -100,6 +115,13 @@ class PipelineStages:
             if "prompt" in arguments:
                 monitor.advance("encode", steps.call, steps.calls)
             return pipeline(**arguments)
+
+
+def _load_quantized(execution: Execution, component: Component) -> nn.Module | None:
+    quantize = execution.speedups.quantize
+    if quantize is None or not (is_denoiser(component.name) or component.name.startswith("text_encoder")):
+        return None
+    return load_with_linears(component, device=execution.device, dtype=execution.dtype, quantize=quantize)
 
 
 def _in_own_dtype(method: Callable[..., Any], vae: Any, *args: Any, **kwargs: Any) -> Any:

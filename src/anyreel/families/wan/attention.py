@@ -1,139 +1,91 @@
-"""Sends a stock Wan transformer's attention through `attend`."""
+"""Attention processors for a stock Wan transformer, which send its attention through `attend`."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
-from diffusers.hooks import HookRegistry, ModelHook
-from diffusers.hooks.hooks import BaseState, StateManager
-from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformer3DModel
 from torch import Tensor
 
-from anyreel.attention import AttentionContext, attend
+from anyreel.attention import attend
+from anyreel.errors import UnsupportedError
 from anyreel.families.attention_setup import AttentionSetup
+from anyreel.families.wan.passes import Passes
+from anyreel.optimize.compiling import Opaque
+from anyreel.optimize.rows import by_rows
 
-_HOOK = "anyreel_position"
 TEXT_TOKENS = 512
 
 
-def fits(denoiser: Any) -> bool:
-    """Whether this is a Wan transformer with no attention processor or parallel layout of the user's own."""
-    return type(denoiser) is WanTransformer3DModel and all(
-        type(processor) in (WanAttnProcessor, SelfAttention, CrossAttention)
-        and getattr(processor, "_parallel_config", None) is None
-        for processor in denoiser.attn_processors.values()
-    )
+class _Processor(Opaque):
+    _parallel_config = None  # Diffusers sets this when it splits the tokens across ranks.
 
-
-def install(transformer: Any, setup: AttentionSetup) -> None:
-    """Replace the attention processors in place. A second call replaces what the first one did."""
-    hooks = HookRegistry.check_if_exists_or_initialize(transformer)
-    hooks.remove_hook(_HOOK, recurse=False)
-    position = _Position()
-    if setup.method is not None:
-        hooks.register_hook(position, _HOOK)
-    for layer, block in enumerate(transformer.blocks):
-        block.attn1.set_processor(SelfAttention(setup, position, layer))
-        block.attn2.set_processor(CrossAttention(setup))
-
-
-class _Branch(BaseState):  # type: ignore[misc]
-    """What a sparse method remembers about one guidance branch of one request."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.passes = 0
-        self.memory: dict[Any, Any] = {}
-
-
-class _Position(ModelHook):  # type: ignore[misc]
-    """Learns each pass's token grid from its input, and its step and branch from the caller's `cache_context`."""
-
-    _is_stateful = True
-
-    def __init__(self) -> None:
+    def __init__(self, attn: Any, setup: AttentionSetup, passes: Passes, layer: int, dtype: torch.dtype | None) -> None:
+        """`dtype` is attention's own, where it is narrower than that of the activations around it."""
         super().__init__()
-        self.branches = StateManager(_Branch)
-        self.grid: tuple[int, ...] = ()
-        self.context = AttentionContext()
+        self.attn, self.setup, self.passes, self.layer, self.dtype = attn, setup, passes, layer, dtype
 
-    def pre_forward(self, module: Any, *args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        latents = args[0] if args else kwargs["hidden_states"]
-        self.grid = tuple(
-            size // patch for size, patch in zip(latents.shape[2:], module.config.patch_size, strict=True)
-        )
-        self.context = AttentionContext(layers=len(module.blocks))
-        try:
-            call, branch = self.branches.context, self.branches.get_state()
-        except ValueError:  # Called outside a denoising loop.
-            return args, kwargs
-        if call.step_index == 0:
-            branch.reset()
-        step = branch.passes if call.step_index is None else call.step_index
-        branch.passes += 1
-        self.context = replace(
-            self.context, step=step, steps=call.num_inference_steps, branch=call.name, state=branch.memory
-        )
-        return args, kwargs
-
-    def reset_state(self, module: Any) -> None:
-        self.branches.reset()
-        self.context = AttentionContext()
+    def _check(self, mask: Tensor | None) -> None:
+        if mask is not None or self._parallel_config is not None:
+            raise UnsupportedError(
+                "An accelerated Wan transformer takes neither an attention mask nor Diffusers' context parallelism. "
+                "Restore its processors with set_attn_processor(WanAttnProcessor())."
+            )
 
 
-class SelfAttention:
-    def __init__(self, setup: AttentionSetup, position: _Position, layer: int) -> None:
-        self.setup, self.position, self.layer = setup, position, layer
+class SelfAttention(_Processor):
+    def __call__(self, attn: Any, hidden: Tensor, text: None, mask: None, rotary: tuple[Tensor, Tensor]) -> Tensor:
+        def project(hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+            if attn.fused_projections:
+                q, k, v = attn.to_qkv(hidden).chunk(3, dim=-1)
+            else:
+                q, k, v = attn.to_q(hidden), attn.to_k(hidden), attn.to_v(hidden)
+            q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in (attn.norm_q(q), attn.norm_k(k), v))
+            return tuple(x.to(self.dtype or v.dtype) for x in (rotate(q, cos, sin), rotate(k, cos, sin), v))
 
-    def __call__(
-        self, attn: Any, hidden: Tensor, text: None, mask: Tensor | None, rotary: tuple[Tensor, Tensor]
-    ) -> Tensor:
-        q = rotate(_heads(attn, attn.norm_q(attn.to_q(hidden))), *rotary)
-        k = rotate(_heads(attn, attn.norm_k(attn.to_k(hidden))), *rotary)
-        v = _heads(attn, attn.to_v(hidden))
-        setup = self.setup
-        sparse = setup.method is not None
-        attended = attend(
-            q,
-            k,
-            v,
-            setup.method,
-            key_mask=mask,
-            kernel=setup.kernel,
-            precision=setup.precision,
-            grid=self.position.grid if sparse else None,
-            context=replace(self.position.context, layer=self.layer) if sparse else None,
-        )
-        output: Tensor = attn.to_out[0](attended.flatten(2))
-        return output
+        self._check(mask)
+        attended = self.run(*by_rows(project, hidden, *rotary))
+        return _project_out(attn, attended)
+
+    def compute(self, *qkv: Tensor) -> Tensor:
+        q, k, v = qkv
+        setup, context = self.setup, replace(self.passes.context, layer=self.layer)
+        options = {"grid": self.passes.grid, "context": context} if setup.method is not None else {}
+        return attend(q, k, v, setup.method, kernel=setup.kernel, precision=setup.precision, **options)
 
 
-class CrossAttention:
-    def __init__(self, setup: AttentionSetup) -> None:
-        self.kernel = setup.cross_kernel
+class CrossAttention(_Processor):
+    def __call__(self, attn: Any, hidden: Tensor, context: Tensor, mask: None, rotary: None) -> Tensor:
+        def project(hidden: Tensor) -> tuple[Tensor]:
+            return (self._heads(attn.norm_q(attn.to_q(hidden))),)
 
-    def __call__(self, attn: Any, hidden: Tensor, context: Tensor, mask: Tensor | None, rotary: None) -> Tensor:
-        image, text = (None, context) if attn.add_k_proj is None else context.tensor_split([-TEXT_TOKENS], dim=1)
-        q = _heads(attn, attn.norm_q(attn.to_q(hidden)))
-        k, v = _heads(attn, attn.norm_k(attn.to_k(text))), _heads(attn, attn.to_v(text))
-        attended = attend(q, k, v, key_mask=mask, kernel=self.kernel)
+        self._check(mask)
+        return _project_out(attn, self.run(*by_rows(project, hidden), context))
+
+    def compute(self, *tensors: Tensor) -> Tensor:
+        q, context = tensors
+        attn, folded, kernel = self.attn, self.passes.text, self.setup.cross_kernel
+        # Image-to-video puts the picture's tokens before the text, and attends to each separately.
+        text_tokens = TEXT_TOKENS if folded is None else folded.tokens.shape[1]
+        image, text = (None, context) if attn.add_k_proj is None else context.tensor_split([-text_tokens], dim=1)
+        known = {} if folded is None else folded.keys_and_values
+        if self.layer not in known:
+            k, v = attn.to_kv(text).chunk(2, dim=-1) if attn.fused_projections else (attn.to_k(text), attn.to_v(text))
+            known[self.layer] = self._heads(attn.norm_k(k)), self._heads(v)
+        attended = attend(q, *known[self.layer], key_bias=None if folded is None else folded.key_bias, kernel=kernel)
         if image is not None:
-            k, v = _heads(attn, attn.norm_added_k(attn.add_k_proj(image))), _heads(attn, attn.add_v_proj(image))
-            attended = attended + attend(q, k, v, kernel=self.kernel)
-        output: Tensor = attn.to_out[0](attended.flatten(2))
-        return output
+            k, v = self._heads(attn.norm_added_k(attn.add_k_proj(image))), self._heads(attn.add_v_proj(image))
+            attended = attended + attend(q, k, v, kernel=kernel)
+        return attended
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (self.attn.heads, -1)).to(self.dtype or x.dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair of channels by its angle. The tables list every angle twice."""
     even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
-    cos, sin = cos[..., ::2], sin[..., ::2]
-    return torch.stack((even * cos - odd * sin, even * sin + odd * cos), dim=-1).flatten(-2).to(x.dtype)
+    return torch.addcmul(x * cos, torch.stack((-odd, even), dim=-1).flatten(-2), sin)
 
 
-def _heads(attn: Any, x: Tensor) -> Tensor:
-    """[batch, tokens, heads, head_dim] in the dtype of the weights, which is narrower than `x` under float16."""
-    narrow = attn.to_q.weight.dtype == torch.float16
-    return (x.half() if narrow else x).unflatten(2, (attn.heads, -1))
+def _project_out(attn: Any, attended: Tensor) -> Tensor:
+    return by_rows(lambda rows: (attn.to_out[0](rows),), attended.flatten(2))[0]

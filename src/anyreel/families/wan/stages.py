@@ -8,15 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyreel.checkpoints import load_component, load_model
+from anyreel.checkpoints import Component, load_component, load_model
 from anyreel.families.base import Execution, Monitor, Sample, to_pixels
+from anyreel.families.denoisers import Outcomes, speed_up
 from anyreel.families.loading import LoadProgress
-from anyreel.families.wan import attention
-from anyreel.families.wan.decoder import decode
+from anyreel.families.wan.attention import TEXT_TOKENS
+from anyreel.families.wan.decoder import Decoder
 from anyreel.families.wan.family import uses_guidance
 from anyreel.families.wan.text import TextEncoder
 from anyreel.media import allocate_frames
 from anyreel.optimize.float16 import widen_linears
+from anyreel.optimize.linears import Groups, load_with_linears
 from anyreel.settings import Request
 
 if TYPE_CHECKING:
@@ -28,50 +30,61 @@ _BRANCHES = ("cond", "uncond")
 class WanStages:
     def __init__(self, family: "WanFamily", execution: Execution, monitor: Monitor) -> None:
         self.family, self.device = family, execution.device
-        checkpoint, place = family.checkpoint, execution.device.torch_device
+        checkpoint = family.checkpoint
         progress = LoadProgress(checkpoint, ["text_encoder", "transformer", "vae"], monitor)
         self.text_encoder = TextEncoder(checkpoint, execution, progress)
-
-        def load(name: str, dtype: torch.dtype) -> Any:
-            component = checkpoint.components[name]
-            float64 = execution.device.supports.float64
-            return load_model(component, dtype=dtype, device=place, float64=float64, on_progress=progress.of(component))
-
-        self.transformer = load("transformer", execution.dtype)
-        self.activation_dtype = execution.dtype
-        if execution.dtype == torch.float16:
+        self.transformer = _load_transformer(checkpoint.components["transformer"], execution, progress)
+        # Under float16 only the matrix products are that narrow: what lies between them would overflow.
+        narrow = execution.dtype == torch.float16
+        self.activation_dtype = torch.float32 if narrow else execution.dtype
+        if narrow:
             widen_linears(self.transformer)
-            self.activation_dtype = torch.float32
-        attention.install(self.transformer, execution.attention)
-        self.vae = load("vae", execution.vae_dtype)
-        self.scheduler = load_component(checkpoint.components["scheduler"])
+        self.speedups = execution.speedups
+        speed_up(
+            self.transformer,
+            self.speedups,
+            self.device,
+            scheduler=lambda: self.scheduler,
+            warn=monitor.warn,
+            attention_dtype=execution.dtype,
+        )
+        vae, place = checkpoint.components["vae"], self.device.torch_device
+        stock_vae = load_model(vae, dtype=execution.vae_dtype, device=place, on_progress=progress.of(vae))
+        self.decoder = Decoder(stock_vae, self.device)
+        self.scheduler = self.stored_scheduler = load_component(checkpoint.components["scheduler"])
 
     def __call__(self, request: Request, monitor: Monitor) -> Sample:
         assert request.num_frames and request.height and request.width
         # Allocated first, so that a lack of room shows before the work and not after it.
         frames = allocate_frames((request.num_outputs, request.num_frames, request.height, request.width, 3))
         texts = self._encode(request, monitor)
-        latents = torch.cat([self._denoise(request, output, texts, monitor) for output in range(request.num_outputs)])
+        outcomes, denoised = Outcomes({"transformer": self.transformer}, self.speedups), []
+        for output in range(request.num_outputs):
+            denoised.append(self._denoise(request, output, texts, monitor))
+            outcomes.end_loop()
+        latents = torch.cat(denoised)
         self._decode(latents, frames, monitor)
-        return Sample(frames, latents)
+        return Sample(frames, latents, outcomes.summary(monitor.warn))
 
-    def _encode(self, request: Request, monitor: Monitor) -> tuple[Tensor, ...]:
+    def _encode(self, request: Request, monitor: Monitor) -> list[Tensor]:
         """One embedding for each guidance branch."""
         prompts = [request.prompt or "", *([request.negative_prompt or ""] if uses_guidance(request) else [])]
+        length = request.pipeline_options.get("max_sequence_length", TEXT_TOKENS)
+        texts: list[Tensor] = []
         monitor.advance("encode", 0, len(prompts))
-        length = request.pipeline_options.get("max_sequence_length", attention.TEXT_TOKENS)
-        texts = self.text_encoder(prompts, length, monitor).to(self.activation_dtype)
-        monitor.check_finite(texts, "the prompt's embedding")
-        monitor.advance("encode", len(prompts), len(prompts))
-        return texts.split(1)
+        for prompt in prompts:
+            texts.append(self.text_encoder(prompt, length, monitor).to(self.activation_dtype))
+            monitor.check_finite(texts[-1], "the prompt's embedding")
+            monitor.advance("encode", len(texts), len(prompts))
+        return texts
 
-    def _denoise(self, request: Request, output: int, texts: tuple[Tensor, ...], monitor: Monitor) -> Tensor:
+    def _denoise(self, request: Request, output: int, texts: list[Tensor], monitor: Monitor) -> Tensor:
         assert request.seed is not None
         place = self.device.torch_device
         # Schedulers use float64 and linear algebra freely, which the smaller backends lack.
         home = place if self.device.supports.float64 else torch.device("cpu")
         shift = {self.family.shift_option: request.flow_shift} if self.family.shift_option else {}
-        scheduler = type(self.scheduler).from_config(self.scheduler.config, **shift)
+        scheduler = self.scheduler = type(self.scheduler).from_config(self.stored_scheduler.config, **shift)
         scheduler.set_timesteps(request.num_inference_steps, device=home)
         scheduler.set_begin_index(0)
         steps = len(scheduler.timesteps)
@@ -84,30 +97,30 @@ class WanStages:
             monitor.advance("denoise", output * steps + done, request.num_outputs * steps)
 
         advance(0)
-        with self._counting_blocks(len(texts), advance):
-            for step, timestep in enumerate(scheduler.timesteps):
+        for step, timestep in enumerate(scheduler.timesteps):
+            with self._counting_blocks(step, len(texts), advance):
                 inputs = latents.to(place, self.activation_dtype), self.device.put(timestep.expand(1))
                 velocities = []
                 for branch, text in zip(_BRANCHES, texts, strict=False):
                     with self.transformer.cache_context(branch, step_index=step, num_inference_steps=steps):
                         velocities.append(self.transformer(*inputs, text, return_dict=False)[0].to(home, torch.float32))
-                velocity = velocities[0]
-                if uses_guidance(request):
-                    velocity = velocities[1] + request.guidance_scale * (velocity - velocities[1])
-                latents = scheduler.step(velocity, timestep, latents, return_dict=False, **noisy_steps)[0]
-                monitor.check_finite(latents, f"the latents after step {step + 1} of {steps}")
-                advance(step + 1)
+            velocity = velocities[0]
+            if uses_guidance(request):
+                velocity = velocities[1] + request.guidance_scale * (velocity - velocities[1])
+            latents = scheduler.step(velocity, timestep, latents, return_dict=False, **noisy_steps)[0]
+            monitor.check_finite(latents, f"the latents after step {step + 1} of {steps}")
+            advance(step + 1)
         return latents.cpu()
 
     @contextmanager
-    def _counting_blocks(self, branches: int, advance: Callable[[float], None]) -> Iterator[None]:
+    def _counting_blocks(self, step: int, branches: int, advance: Callable[[float], None]) -> Iterator[None]:
         """Report before each block, since one step can take minutes on a CPU."""
         per_step, finished = branches * len(self.transformer.blocks), 0
 
         def before_block(*_: object) -> None:
             nonlocal finished
-            if finished % per_step:
-                advance(finished / per_step)
+            if finished:
+                advance(step + finished / per_step)
             finished += 1
 
         with ExitStack() as hooks:
@@ -119,9 +132,32 @@ class WanStages:
         outputs, length = frames.shape[:2]
         monitor.advance("decode", 0, outputs * length)
         for output in range(outputs):
-            done = 0
-            for pictures in decode(self.vae, latents[output : output + 1]):
-                monitor.check_finite(pictures, f"decoded frame {done + 1}")
-                frames[output, done : done + len(pictures)] = to_pixels(pictures)
-                done += len(pictures)
-                monitor.advance("decode", output * length + done, outputs * length)
+            for index, picture in enumerate(self.decoder(self.decoder.denormalise(latents[output]))):
+                monitor.check_finite(picture, f"decoded frame {index + 1}")
+                frames[output, index] = to_pixels(picture * 0.5 + 0.5)
+                monitor.advance("decode", output * length + index + 1, outputs * length)
+
+
+def _load_transformer(component: Component, execution: Execution, progress: LoadProgress) -> Any:
+    def groups(model: Any) -> Groups:
+        alone = ("attn1.to_out.0", "attn2.to_q", "attn2.to_out.0", "ffn.net.0.proj", "ffn.net.2")
+        layers = {name: [name] for name in alone}
+        layers["attn1.to_qkv"] = ["attn1.to_q", "attn1.to_k", "attn1.to_v"]
+        layers["attn2.to_kv"] = ["attn2.to_k", "attn2.to_v"]
+        return {
+            f"blocks.{index}.{name}": [f"blocks.{index}.{source}" for source in sources]
+            for index in range(len(model.blocks))
+            for name, sources in layers.items()
+        }
+
+    transformer: Any = load_with_linears(
+        component,
+        device=execution.device,
+        dtype=execution.dtype,
+        quantize=execution.speedups.quantize,
+        groups=groups,
+        on_progress=progress.of(component),
+    )
+    for block in transformer.blocks:
+        block.attn1.fused_projections = block.attn2.fused_projections = True
+    return transformer

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Sequence
+from functools import lru_cache
 
 import ftfy
 import torch
@@ -12,7 +12,10 @@ from anyreel.checkpoints import Checkpoint, load_component, load_model
 from anyreel.families.base import Execution, Monitor
 from anyreel.families.loading import LoadProgress
 from anyreel.families.prompts import cut_short
+from anyreel.optimize.linears import load_with_linears
 from anyreel.optimize.streaming import stream_weights
+
+_REMEMBERED_PROMPTS = 16  # At most 8 MB each.
 
 
 class TextEncoder:
@@ -20,31 +23,40 @@ class TextEncoder:
         self.device = execution.device.torch_device
         # UMT5's activations overflow float16.
         self.dtype = torch.float32 if execution.dtype == torch.float16 else execution.dtype
+        self._encode = lru_cache(_REMEMBERED_PROMPTS)(self._encode_afresh)
         self.tokenizer = load_component(checkpoint.components["tokenizer"])
         component = checkpoint.components["text_encoder"]
+        on_progress = progress.of(component)
         if execution.stream_text_encoder:
-            self.model = load_model(
-                component, dtype=None, device=torch.device("cpu"), on_progress=progress.of(component)
-            )
+            self.model = load_model(component, dtype=None, device=torch.device("cpu"), on_progress=on_progress)
             stack = self.model.get_submodule("encoder")
             for layer in (*stack.get_submodule("block").children(), stack.get_submodule("final_layer_norm")):
                 stream_weights(layer, self.device, self.dtype)
         else:
-            self.model = load_model(component, dtype=self.dtype, device=self.device, on_progress=progress.of(component))
+            # A prompt touches a few rows of the embedding, so its gigabytes stay on disk.
+            self.model = load_with_linears(
+                component,
+                device=execution.device,
+                dtype=self.dtype,
+                quantize=execution.speedups.quantize,
+                mapped=["shared"],
+                on_progress=on_progress,
+            )
 
-    def __call__(self, prompts: Sequence[str], length: int, monitor: Monitor) -> torch.Tensor:
-        """Embeddings [prompts, length, width], zero past the end of each prompt."""
-        cleaned = [_clean(prompt) for prompt in prompts]
-        for prompt, ids in zip(cleaned, self.tokenizer(cleaned, verbose=False).input_ids, strict=True):
-            if len(ids) > length:
-                monitor.warn(cut_short(prompt, len(ids), length))
-        # Padding is masked in the encoder and zeroed after it, so encoding only the real tokens is exact.
-        tokens = self.tokenizer(cleaned, padding="longest", truncation=True, max_length=length, return_tensors="pt")
+    def __call__(self, prompt: str, length: int, monitor: Monitor) -> torch.Tensor:
+        """The embedding [1, length, width], zero past the end of the prompt."""
+        prompt = _clean(prompt)
+        if (tokens := len(self.tokenizer(prompt, verbose=False).input_ids)) > length:
+            monitor.warn(cut_short(prompt, tokens, length))
+        states = self._encode(tuple(self.tokenizer(prompt, truncation=True, max_length=length).input_ids))
+        return F.pad(states.to(self.device), (0, 0, 0, length - states.shape[1]))
+
+    def _encode_afresh(self, ids: tuple[int, ...]) -> torch.Tensor:
+        # Stock pads to 512, masks the padding and zeroes it afterwards, so the real tokens alone give the same.
         table = self.model.get_parameter("encoder.embed_tokens.weight")
-        embedded = table[tokens.input_ids.to(table.device)].to(self.device, self.dtype)
-        mask = tokens.attention_mask.to(self.device)
-        states = self.model(inputs_embeds=embedded, attention_mask=mask).last_hidden_state
-        return F.pad(states.masked_fill(mask.unsqueeze(-1) == 0, 0), (0, 0, 0, length - states.shape[1]))
+        embedded = table[torch.tensor([ids], device=table.device)].to(self.device, self.dtype)
+        states: torch.Tensor = self.model(inputs_embeds=embedded).last_hidden_state
+        return states.cpu()
 
 
 def _clean(prompt: str) -> str:

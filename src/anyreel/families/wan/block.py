@@ -1,0 +1,74 @@
+"""A faster forward for Diffusers' WanTransformerBlock, and the call that puts it in place."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformer3DModel
+from torch import Tensor
+from torch.nn import functional as F
+
+from anyreel.families.attention_setup import AttentionSetup
+from anyreel.families.wan.attention import CrossAttention, SelfAttention
+from anyreel.families.wan.passes import Passes
+from anyreel.optimize.hooks import ensure_hook
+from anyreel.optimize.rows import by_rows
+
+
+def fits(denoiser: Any) -> bool:
+    """Whether this is a Wan transformer with no attention processor or parallel layout of the user's own."""
+    return type(denoiser) is WanTransformer3DModel and all(
+        type(processor) in (WanAttnProcessor, SelfAttention, CrossAttention) and processor._parallel_config is None
+        for processor in denoiser.attn_processors.values()
+    )
+
+
+def install(transformer: Any, setup: AttentionSetup, attention_dtype: torch.dtype | None = None) -> list[str]:
+    """Change `transformer` in place, and list what was replaced. A second call replaces the first one's choices."""
+    passes = ensure_hook(transformer, Passes)
+    for layer, block in enumerate(transformer.blocks):
+        block.attn1.set_processor(SelfAttention(block.attn1, setup, passes, layer, attention_dtype))
+        block.attn2.set_processor(CrossAttention(block.attn2, setup, passes, layer, attention_dtype))
+        # A forward of the block's own means that an offload or cache hook holds on to the stock one.
+        if "forward" not in vars(block):
+            block.forward, block._anyreel_forward = partial(forward, block), True
+    return [
+        "attention",
+        *(["blocks"] if all("_anyreel_forward" in vars(block) for block in transformer.blocks) else []),
+    ]
+
+
+def forward(
+    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: tuple[Tensor, Tensor]
+) -> Tensor:
+    """As the stock block, but float32 copies and the feed-forward's wide middle exist for a few tokens at a time."""
+    dtype = hidden_states.dtype
+    # [batch, 1 or tokens, 6, width]: shift, scale and gate for attention, then the same for the feed-forward.
+    timing = temb if temb.ndim == 4 else temb.unsqueeze(1)
+
+    def modulation(timing: Tensor, index: int) -> Tensor:
+        return block.scale_shift_table[0, index].float() + timing[:, :, index]
+
+    def modulated(hidden: Tensor, eps: float, timing: Tensor, first: int) -> Tensor:
+        shift, scale = modulation(timing, first), 1 + modulation(timing, first + 1)
+        width = hidden.shape[-1:]
+        if scale.shape[:2] == (1, 1):  # Then the modulation is an ordinary weight and bias, and costs no pass.
+            return F.layer_norm(hidden.float(), width, scale.flatten(), shift.flatten(), eps).to(dtype)
+        return torch.addcmul(shift, F.layer_norm(hidden.float(), width, eps=eps), scale).to(dtype)
+
+    def before_attention(hidden: Tensor, timing: Tensor) -> tuple[Tensor]:
+        return (modulated(hidden, block.norm1.eps, timing, 0),)
+
+    def between_attentions(hidden: Tensor, attended: Tensor, timing: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = torch.addcmul(hidden.float(), attended, modulation(timing, 2))
+        return hidden.to(dtype), block.norm2(hidden).to(dtype)
+
+    def after_attention(hidden: Tensor, attended: Tensor, timing: Tensor) -> tuple[Tensor]:
+        hidden = hidden.float() + attended
+        fed = block.ffn(modulated(hidden, block.norm3.eps, timing, 3))
+        return (torch.addcmul(hidden, fed, modulation(timing, 5)).to(dtype),)
+
+    attended = block.attn1(*by_rows(before_attention, hidden_states, timing), None, None, rotary_emb)
+    hidden_states, normed = by_rows(between_attentions, hidden_states, attended, timing)
+    attended = block.attn2(normed, encoder_hidden_states, None, None)
+    return by_rows(after_attention, hidden_states, attended, timing)[0]

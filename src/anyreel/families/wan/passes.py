@@ -1,0 +1,103 @@
+"""What the attention layers need to know about the pass in progress, gathered as the transformer is entered."""
+
+import inspect
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from diffusers.hooks.hooks import BaseState, StateManager
+from torch import Tensor
+
+from anyreel.attention import AttentionContext
+from anyreel.optimize.hooks import Hook
+
+
+@dataclass
+class FoldedText:
+    """A prompt's embedding with its identical padding tokens folded into one, which counts for them all."""
+
+    original: Tensor
+    tokens: Tensor
+    key_bias: Tensor
+    keys_and_values: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # by layer
+
+    @classmethod
+    def of(cls, text: Tensor) -> "FoldedText":
+        differs = (text != text[:, -1:]).any(dim=2).any(dim=0).nonzero()
+        length = int(differs[-1]) + 2 if len(differs) else 1
+        key_bias = torch.zeros(length, device=text.device)
+        key_bias[-1] = math.log(text.shape[1] - length + 1)
+        return cls(text.clone(), text[:, :length].clone(), key_bias)
+
+
+class _Branch(BaseState):  # type: ignore[misc]
+    """What lasts through the steps of one guidance branch of one request."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.passes = 0
+        self.text: FoldedText | None = None
+        self.method_state: dict[Any, Any] = {}
+
+
+class Passes(Hook):
+    """Takes the token grid from each pass's input, and the step and branch from the caller's `cache_context`."""
+
+    _is_stateful = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.branches = StateManager(_Branch)
+        self.grid: tuple[int, ...] | None = None
+        self.context = AttentionContext()
+        self.text: FoldedText | None = None
+
+    def around(self, transformer: Any, *args: Any, **kwargs: Any) -> Any:
+        arguments = self._enter(transformer, args, kwargs)
+        try:
+            return self.inner(**arguments)
+        finally:
+            self.text = None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        names = list(inspect.signature(type(transformer).forward).parameters)[1:]
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        sides = arguments["hidden_states"].shape[2:]
+        self.grid = tuple(side // patch for side, patch in zip(sides, transformer.config.patch_size, strict=True))
+        branch = self._locate(len(transformer.blocks))
+        # A processor that the user swapped in since would not know the padding's weight.
+        understood = all(getattr(block.attn2.processor, "passes", None) is self for block in transformer.blocks)
+        if understood and not torch.is_grad_enabled():
+            text = arguments["encoder_hidden_states"]
+            if branch.text is None or not _same(branch.text.original, text):
+                branch.text = FoldedText.of(text)
+            self.text, arguments["encoder_hidden_states"] = branch.text, branch.text.tokens
+        return arguments
+
+    def _locate(self, layers: int) -> _Branch:
+        try:
+            call, branch = self.branches.context, self.branches.get_state()
+        except ValueError:  # Outside a denoising loop, each pass stands alone.
+            self.context = AttentionContext(layers=layers)
+            return _Branch()
+        assert isinstance(branch, _Branch)
+        if call.step_index == 0:
+            branch.reset()
+        step = branch.passes if call.step_index is None else call.step_index
+        branch.passes += 1
+        self.context = AttentionContext(
+            step=step, steps=call.num_inference_steps, layers=layers, branch=call.name, state=branch.method_state
+        )
+        return branch
+
+    def reset_state(self, transformer: Any) -> None:
+        self.branches.reset()
+        self.context = AttentionContext()
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return (a.device, a.dtype) == (b.device, b.dtype) and torch.equal(a, b)

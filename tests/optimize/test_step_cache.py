@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+
+import anyreel
+from tests import small_models
+from tests.parity import relative_error, run_stock
+
+WAN = small_models.WAN_REQUEST | {"prompt": "a fox", "num_inference_steps": 20, "num_frames": 1}
+IMAGE = {"prompt": "a fox", "width": 16, "height": 16, "num_inference_steps": 20}
+
+
+def count_passes(module):
+    passes = []
+    module.register_forward_hook(lambda *_: passes.append(1))
+    return passes
+
+
+def test_a_higher_threshold_skips_more_and_strays_further(wan):
+    exact = anyreel.Generator(wan, device="cpu", dtype="fp32").generate(seed=1, **WAN)
+    skipped, errors = [], []
+    for threshold in (1e-6, 0.2, 1):
+        result = anyreel.Generator(wan, device="cpu", dtype="fp32", step_cache=threshold).generate(seed=1, **WAN)
+        (steps,) = result.report["outcomes"]["skipped_steps"]
+        assert set(steps) <= set(range(4, 19))
+        assert result.report["execution"]["approximations"] == ["step_cache"]
+        assert any("skipped no step" in warning for warning in result.report["warnings"]) == (not steps)
+        calls = sum(entry["calls"] for entry in result.report["attention"]["ran"])
+        assert calls == (20 - len(steps)) * 2 * 2 * 2
+        skipped.append(len(steps))
+        errors.append(relative_error(result.latents, exact.latents))
+    assert 0 == skipped[0] < skipped[1] < skipped[2]
+    assert 0 == errors[0] < errors[1] < errors[2]
+
+
+def test_outputs_and_requests_share_no_state(wan):
+    generator = anyreel.Generator(wan, device="cpu", step_cache=0.5, **WAN)
+    single = generator.generate(seed=2)
+
+    def interrupt(update):
+        if (update.stage, update.done) == ("denoise", 9):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        generator.generate("a kite", on_progress=interrupt)
+    both = generator.generate(seed=1, num_outputs=2)
+    assert np.array_equal(both.frames[1:], single.frames)
+    assert both.report["outcomes"]["skipped_steps"][1:] == single.report["outcomes"]["skipped_steps"] != [[]]
+
+
+def test_each_guidance_branch_extrapolates_its_own_output():
+    pipeline, outputs = small_models.wan_pipeline(), []
+    anyreel.accelerate(pipeline, step_cache=1)
+    passes = count_passes(pipeline.transformer.proj_out)
+    pipeline.transformer.register_forward_hook(lambda _, __, output: outputs.append((len(passes), output[0])))
+    run_stock(pipeline, 1, **WAN)
+    steps = [(cond[0], cond[1] - uncond[1]) for cond, uncond in zip(outputs[::2], outputs[1::2], strict=True)]
+    skipped = next(step for step in range(1, 20) if steps[step][0] == steps[step - 1][0] + 1)
+    older, last, guessed = (guidance for _, guidance in steps[skipped - 2 : skipped + 1])
+    assert guessed.abs().mean() > 1e-3
+    assert torch.cosine_similarity((guessed - last).flatten(), (last - older).flatten(), dim=0) > 0.999
+
+
+def test_each_expert_computes_before_it_skips():
+    pipeline = small_models.wan_pipeline(transformer_2=small_models.wan_transformer(), boundary_ratio=0.75)
+    anyreel.accelerate(pipeline, step_cache=1)
+    passes = [count_passes(expert.proj_out) for expert in (pipeline.transformer, pipeline.transformer_2)]
+    run_stock(pipeline, 1, **WAN | {"guidance_scale": 1})
+    assert 4 <= len(passes[0]) < 10
+    assert 3 <= len(passes[1]) < 10
+
+
+@pytest.mark.parametrize("build", [small_models.stable_diffusion_pipeline, small_models.flux_pipeline])
+def test_other_pipelines_skip_and_can_be_made_exact_again(build):
+    pipeline = build()
+    exact, _ = run_stock(pipeline, 1, **IMAGE)
+    passes = count_passes(pipeline.unet.conv_out if hasattr(pipeline, "unet") else pipeline.transformer.proj_out)
+    anyreel.accelerate(pipeline, step_cache=0.3)
+    assert 1e-4 < relative_error(run_stock(pipeline, 1, **IMAGE)[0], exact) < 0.2
+    assert 5 <= len(passes) < 20
+    anyreel.accelerate(pipeline)
+    assert relative_error(run_stock(pipeline, 1, **IMAGE)[0], exact) <= 1e-4
+
+
+def test_a_bare_denoiser_has_no_steps_to_follow():
+    with pytest.raises(anyreel.UnsupportedError, match="whole pipeline"):
+        anyreel.accelerate(small_models.wan_transformer(), step_cache=0.1)
