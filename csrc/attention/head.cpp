@@ -90,7 +90,8 @@ void Head::deal(int strips, std::vector<Task>& tasks) {
             done += queries;
         }
     }
-    std::stable_sort(tasks.begin() + first_task, tasks.end(), [](const Task& a, const Task& b) { return a.cost > b.cost; });
+    std::stable_sort(tasks.begin() + first_task, tasks.end(),
+                     [](const Task& a, const Task& b) { return a.cost > b.cost; });
 }
 
 void Head::pack(Run run) const {

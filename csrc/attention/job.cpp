@@ -7,6 +7,7 @@ namespace {
 
 constexpr double kMinParallelProducts = 1 << 18;  // fewer multiply-adds take less time than waking threads
 constexpr int64_t kTasksPerThread = 16;           // so that little of a wave is spent waiting for its last task
+constexpr int64_t kMinTaskQueries = 64;           // fewer wait on the keys; only an idle thread is worse
 constexpr int64_t kMinWaveBytesPerThread = 256 << 10;
 constexpr int64_t kMaxWaveBytes = 256 << 20;  // unless one head needs more
 constexpr int kRecordsPerPackTask = 256;
@@ -37,7 +38,9 @@ AttentionJob::AttentionJob(const AnyreelAttention& problem, const AttentionOps& 
                              kMinWaveBytesPerThread * team_.threads / head_bytes);
     heads = std::max<int64_t>(1, std::min(heads, kMaxWaveBytes / head_bytes));
     heads = ceil_div(head_count_, ceil_div(head_count_, heads));
-    task_strips_ = int(std::min(cached_strips, ceil_div(heads * head_strips, wanted_tasks)));
+    const int64_t wave_strips = heads * head_strips;
+    const int64_t fewest = std::min(ceil_div(kMinTaskQueries, ops.strip_queries), ceil_div(wave_strips, team_.threads));
+    task_strips_ = int(std::min(cached_strips, std::max(fewest, ceil_div(wave_strips, wanted_tasks))));
 
     wave_.resize(size_t(heads));
     workers_.reserve(team_.threads);
@@ -79,7 +82,8 @@ bool AttentionJob::wave_done() const {
 }
 
 bool AttentionJob::run(double seconds) {
-    const auto deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+    const auto deadline =
+        Clock::now() + std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
     do {
         if (wave_done()) {
             if (next_head_ == head_count_) return true;

@@ -18,6 +18,7 @@ struct Layout {
     int key_words;     // of one query or key
     int record_words;  // an odd number of cache lines, so that a column of values spreads over all cache sets
     int strip_words;
+    int tile_records;
     float scale;
 };
 
@@ -49,7 +50,7 @@ struct Results {
 };
 
 struct AttentionOps {
-    int pack, strip_queries, tile_records, l2_bytes;
+    int pack, strip_queries, l2_bytes;
     Layout (*layout)(int head_dim, float scale);
     // `rows` names the row of k and v, or kPaddingKey, for each key of `count` records. `bias` may be null.
     void (*pack_keys)(const Layout&, const Rows& k, const Rows& v, const float* bias, const int32_t* rows, int count,

@@ -15,6 +15,14 @@ constexpr int kLineWords = 16;
 template <class F>
 constexpr int kStripQueries = F::Simd::kLanes * F::Simd::kVectors;
 
+// Both products reread a panel of this many rows (queries' words, or weights) for every block of their result.
+// At 16 KiB it stays in a 32 KiB first-level cache while everything else streams by.
+template <class F>
+constexpr int kPanelRows = (16 << 10) / (kStripQueries<F> * int(sizeof(float)));
+
+template <class F>
+constexpr int kTileRecords = smaller(kPanelRows<F>, kMaxTileRecords);
+
 // Every row of a strip has a lane for each query. The last strip of a block has only the vectors that it needs.
 template <class F>
 struct Strip {
@@ -49,7 +57,9 @@ Layout make_layout(int head_dim, float scale) {
     const int key_words = parts(head_dim, F::kPack);
     const int record_lines = parts(F::kPack * (key_words + 1) + head_dim, kLineWords) | 1;
     const int strip_words = Strip<F>::rows(key_words, head_dim) * kStripQueries<F>;
-    return {head_dim, key_words, record_lines * kLineWords, strip_words, scale};
+    // This tile and the next must leave room in the second-level cache for the strips.
+    const bool too_large = kTileRecords<F> * record_lines * 64 > F::Simd::kL2Bytes / 3;
+    return {head_dim, key_words, record_lines * kLineWords, strip_words, kTileRecords<F> / (too_large ? 2 : 1), scale};
 }
 
 template <class F>
@@ -110,7 +120,8 @@ void begin(const Layout& layout, const Rows& q, const int32_t* rows, int first, 
         for (int lane = 0; lane < strip.width; lane += S::kLanes) {
             for (int i = 0; i < S::kLanes; ++i) {
                 const int query = strip.first + lane + i;
-                if (query + kRowsAhead < strips.queries) prefetch_row<F>(q, row_of(query + kRowsAhead), layout.head_dim);
+                if (query + kRowsAhead < strips.queries)
+                    prefetch_row<F>(q, row_of(query + kRowsAhead), layout.head_dim);
                 if (query < strips.queries) {
                     S::store(staged[i] + padded_words - S::kLanes, S::splat(0.f));
                     F::pack_row(q, row_of(query), layout.head_dim, staged[i]);
@@ -169,7 +180,8 @@ void finish(const Layout& layout, Strips& strips, const Results& results) {
                 store_scaled_row(staged[i], total == 0 ? 0 : 1 / total, layout.head_dim, results.dtype,
                                  results.out + query * results.out_stride * element_bytes(results.dtype));
                 if (results.lse)
-                    results.lse[query * results.lse_stride] = total == 0 ? -INFINITY : strip.largest[lane + i] + logf(total);
+                    results.lse[query * results.lse_stride] =
+                        total == 0 ? -INFINITY : strip.largest[lane + i] + logf(total);
             }
         }
     }

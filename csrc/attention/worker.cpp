@@ -9,7 +9,8 @@ namespace anyreel {
 constexpr int kTilesPerSubtotal = 32;
 constexpr int kStepsPerClockRead = 16;
 
-Worker::Worker(const AttentionOps& ops, const Layout& layout, int strips, int64_t max_runs) : ops_(ops), layout_(layout) {
+Worker::Worker(const AttentionOps& ops, const Layout& layout, int strips, int64_t max_runs)
+    : ops_(ops), layout_(layout) {
     const int pieces = std::min(strips, kMaxTaskPieces);
     state_.reserve(size_t(strips) * layout.strip_words);
     runs_.resize(size_t(pieces * max_runs));
@@ -39,9 +40,9 @@ void Worker::choose(Step& step) {
         if (cursor.run != cursor.end && (!last || cursor.run->begin < last->run->begin)) last = &cursor;
 
     int count = 0;
-    while (last && last->run != last->end && count < ops_.tile_records) {
+    while (last && last->run != last->end && count < layout_.tile_records) {
         Run& run = *last->run;
-        const int taken = std::min(run.end - run.begin, ops_.tile_records - count);
+        const int taken = std::min(run.end - run.begin, layout_.tile_records - count);
         for (int i = 0; i < taken; ++i) step.tile.records[count + i] = head_->record(run.begin + i);
         count += taken;
         run.begin += taken;

@@ -11,7 +11,7 @@ namespace anyreel {
 
 using Clock = std::chrono::steady_clock;
 
-class alignas(64) Worker {
+class Worker {
 public:
     // Allocates all that tasks of `strips` strips need, so that nothing can fail inside a thread.
     Worker(const AttentionOps& ops, const Layout& layout, int strips, int64_t max_runs);

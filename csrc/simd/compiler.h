@@ -4,11 +4,16 @@
 #if defined(__GNUC__) || defined(__clang__)
 #define ANYREEL_INLINE inline __attribute__((always_inline))
 #define ANYREEL_LEAF __attribute__((flatten, noinline))  // all registers to itself, all its lambdas inlined
-#define ANYREEL_UNROLL_TWICE _Pragma("GCC unroll 2")
 #else
 #define ANYREEL_INLINE __forceinline
 #define ANYREEL_LEAF __declspec(noinline)
-#define ANYREEL_UNROLL_TWICE
+#endif
+
+// For a product's inner loop. On ARM, compilers hoist the loads of an unrolled loop and then spill its sums.
+#if defined(__x86_64__) && (defined(__GNUC__) || defined(__clang__))
+#define ANYREEL_UNROLL_STEPS _Pragma("GCC unroll 4")
+#else
+#define ANYREEL_UNROLL_STEPS
 #endif
 
 namespace anyreel {

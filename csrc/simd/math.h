@@ -6,6 +6,33 @@
 namespace anyreel {
 namespace {
 
+// N vectors that behave as one wider vector, each operation done for all before the next.
+template <class S, int N>
+struct Bundle {
+    struct Vec {
+        typename S::Vec part[N];
+    };
+    using In = const Vec&;
+
+    template <class Function>
+    static ANYREEL_INLINE Vec make(const Function& f) {
+        Vec result;
+        unroll<N>([&](int i) { result.part[i] = f(i); });
+        return result;
+    }
+
+    // clang-format off
+    static Vec load(const float* p)   { return make([&](int i) { return S::load(p + i * S::kLanes); }); }
+    static void store(float* p, In a) { unroll<N>([&](int i) { S::store(p + i * S::kLanes, a.part[i]); }); }
+    static Vec splat(float x)         { return make([&](int) { return S::splat(x); }); }
+    static Vec sub(In a, In b)        { return make([&](int i) { return S::sub(a.part[i], b.part[i]); }); }
+    static Vec mul(In a, In b)        { return make([&](int i) { return S::mul(a.part[i], b.part[i]); }); }
+    static Vec fma(In a, In b, In c)  { return make([&](int i) { return S::fma(a.part[i], b.part[i], c.part[i]); }); }
+    static Vec max(In a, In b)        { return make([&](int i) { return S::max(a.part[i], b.part[i]); }); }
+    static Vec to_exponent(In a)      { return make([&](int i) { return S::to_exponent(a.part[i]); }); }
+    // clang-format on
+};
+
 // e^x for x <= 0: exactly 1 at 0 and exactly 0 below -88, and NaN stays NaN. Softmax rescales by e^0 at nearly every
 // tile, so anything but 1 there would compound. The relative error is 1e-4 at degree 3 and about 2e-7 at degree 5.
 template <class S, int Degree>

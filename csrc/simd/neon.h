@@ -12,8 +12,8 @@ namespace {
 struct Neon {
     using Vec = float32x4_t;
     static constexpr int kLanes = 4;
-    // 24 sums and 4 operands in 32 registers; broadcasts take turns in the rest.
-    static constexpr int kRows = 6, kVectors = 4;
+    // 20 sums, 4 operands and 5 broadcasts in 32 registers. GCC loads all broadcasts first, so 6 rows would spill.
+    static constexpr int kRows = 5, kVectors = 4;
     static constexpr int kL2Bytes = 512 << 10;
 
     static Vec load(const float* p) { return vld1q_f32(p); }

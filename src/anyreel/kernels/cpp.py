@@ -18,6 +18,9 @@ logger = logging.getLogger(__name__)
 INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "neon")
 _VARIABLE = "ANYREEL_CPU_ISA"
 
+# The queries and keys from which this kernel beats SDPA, measured on AVX2. In bfloat16 SDPA has to convert too.
+_CROSSOVER = {"float32": (64, 32), "bfloat16": (16, 1)}
+
 
 def choose_isa(library: Library, forced: str | None = None) -> str:
     """The instruction set named by `forced` or by ANYREEL_CPU_ISA, or else the fastest that works here."""
@@ -80,6 +83,11 @@ class CppKernel(Kernel):
     def slower_than_sdpa(self, problem: AttentionProblem) -> str | None:
         if problem.dtype == "bfloat16" and load_library().cpu_has_amx:
             return "SDPA uses this CPU's AMX units for bfloat16"
+        min_queries, min_keys = _CROSSOVER[problem.dtype]
+        if problem.queries < min_queries:
+            return f"fewer than {min_queries} queries do not repay packing the keys"
+        if problem.keys < min_keys:
+            return f"fewer than {min_keys} keys do not repay packing the queries"
         return None
 
     def run(
