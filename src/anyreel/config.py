@@ -7,7 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from anyreel import env, settings
 from anyreel.errors import SettingsError

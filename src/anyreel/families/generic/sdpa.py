@@ -72,7 +72,9 @@ class _Redirect(TorchFunctionMode):
         is_mask = per_key is not None and per_key.dtype == torch.bool
         is_self = query.shape[2] == key.shape[2]
         return attend(
-            *(x.transpose(1, 2) for x in (query, key, value)),
+            query.transpose(1, 2),
+            key.transpose(1, 2),
+            value.transpose(1, 2),
             scale=scale,
             key_mask=per_key if is_mask else None,
             key_bias=None if is_mask else per_key,

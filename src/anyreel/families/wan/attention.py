@@ -49,8 +49,8 @@ class SelfAttention(_Processor):
     def compute(self, *qkv: Tensor) -> Tensor:
         q, k, v = qkv
         setup, context = self.setup, replace(self.passes.context, layer=self.layer)
-        options = {"grid": self.passes.grid, "context": context} if setup.method is not None else {}
-        return attend(q, k, v, setup.method, kernel=setup.kernel, precision=setup.precision, **options)
+        grid = self.passes.grid
+        return attend(q, k, v, setup.method, grid=grid, kernel=setup.kernel, precision=setup.precision, context=context)
 
 
 class CrossAttention(_Processor):
@@ -71,7 +71,8 @@ class CrossAttention(_Processor):
         if self.layer not in known:
             k, v = attn.to_kv(text).chunk(2, dim=-1) if attn.fused_projections else (attn.to_k(text), attn.to_v(text))
             known[self.layer] = self._heads(attn.norm_k(k)), self._heads(v)
-        attended = attend(q, *known[self.layer], key_bias=None if folded is None else folded.key_bias, kernel=kernel)
+        k, v = known[self.layer]
+        attended = attend(q, k, v, key_bias=None if folded is None else folded.key_bias, kernel=kernel)
         if image is not None:
             k, v = self._heads(attn.norm_added_k(attn.add_k_proj(image))), self._heads(attn.add_v_proj(image))
             attended = attended + attend(q, k, v, kernel=kernel)

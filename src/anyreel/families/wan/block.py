@@ -47,7 +47,7 @@ def forward(
     timing = temb if temb.ndim == 4 else temb.unsqueeze(1)
 
     def modulation(timing: Tensor, index: int) -> Tensor:
-        return block.scale_shift_table[0, index].float() + timing[:, :, index]
+        return torch.add(block.scale_shift_table[0, index].float(), timing[:, :, index])
 
     def modulated(hidden: Tensor, eps: float, timing: Tensor, first: int) -> Tensor:
         shift, scale = modulation(timing, first), 1 + modulation(timing, first + 1)

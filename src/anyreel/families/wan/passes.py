@@ -55,8 +55,8 @@ class Passes(Hook):
         self.context = AttentionContext()
         self.text: FoldedText | None = None
 
-    def around(self, transformer: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = self._enter(transformer, args, kwargs)
+    def around(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        arguments = self._enter(module, args, kwargs)
         try:
             return self.inner(**arguments)
         finally:
