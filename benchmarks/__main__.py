@@ -14,12 +14,12 @@ import torch
 
 from anyreel import AnyreelError, platforms
 from anyreel.media import check_writable, write_text_atomically
-from benchmarks import attention, block, decode, machine, report
+from benchmarks import attention, block, decode, linear, machine, report
 from benchmarks.harness import Comparison
 
 CASES = ("attention", "shapes", "block")
-# Run only when named, since Diffusers alone takes minutes for each round.
-SLOW_CASES = ("decode",)
+# Run only when named. Diffusers alone takes minutes for each round of decode.
+SLOW_CASES = ("decode", "linear")
 # Wan's rotary table has this many positions along each axis.
 _LONGEST_GRID_SIDE = 1024
 
@@ -66,6 +66,8 @@ def _compare(case: str, dtype: torch.dtype, options: argparse.Namespace) -> list
         return [attention.long_attention(tokens, options.heads or 2, dtype, options.rounds or 3)]
     if case == "decode":
         return [decode.decode(options.video, dtype, options.rounds or 1)]
+    if case == "linear":
+        return list(linear.sweep(dtype, options.rounds or 3))
     if case == "shapes":
         return list(attention.sweep(dtype, options.rounds or 7))
     return [block.block(options.grid, options.heads or 12, dtype, options.rounds or 2, options.peers)]

@@ -14,6 +14,7 @@ _HEADINGS = {
     "attention": "Dense attention (batch×heads×queries×keys×head size)",
     "shapes": "auto on small and odd shapes (batch×heads×queries×keys×head size)",
     "block": "One Wan block (frames×height×width in tokens)",
+    "linear": "Linear layers (rows×inputs×outputs; the peak is that of floating point)",
     "decode": "Wan's VAE decoder (frames×height×width in pixels; both rates count Diffusers' arithmetic)",
 }
 

@@ -17,6 +17,8 @@ def targets(case: str, comparison: Comparison, isa: str, flags: Collection[str])
         return {}
     # With AMX, bfloat16 is left to SDPA.
     on_bf16_units = comparison.dtype == torch.bfloat16 and isa == "avx512_bf16" and "amx_bf16" not in flags
+    if case == "linear":
+        return {}
     if case == "shapes":
         return {"SDPA": _LEVEL}
     if case == "decode":

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 from anyreel import SettingsError, UnsupportedError, platforms
 from anyreel.kernels.linear import ao, int8, onednn
@@ -170,17 +171,12 @@ def test_int_mm_is_given_only_shapes_that_cuda_takes(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_layers_of_one_shape_share_one_whole_graph(kind):
     torch.compiler.reset()
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
+    backend = AotEagerAndRecordGraphs()
     for seed in range(2):
         x, weight, bias = problem(seed=seed)
         layer = make(kind, weight, bias)
         torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend=backend)(x), layer(x))
-    assert len(graphs) == 1
+    assert len(backend.graphs) == 1
 
 
 @needs_onednn
@@ -192,8 +188,11 @@ def test_the_plain_weight_layer_uses_onednn_only_where_nothing_is_lost():
     torch.testing.assert_close(layer.weight.grad, x.sum(0).expand(256, -1), rtol=1e-4, atol=1e-4)
     with torch.no_grad():
         assert layer._suits(x)
-        for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+        backend = AotEagerAndRecordGraphs()
+        for run in (layer, torch.compile(layer, fullgraph=True, backend=backend)):
             assert error(run(x.T[None]), F.linear(x.T[None], weight, bias)) < 1e-5
+        # Inductor fails on oneDNN's own operator, unless the weights are constants.
+        assert "anyreel.plain_linear" in backend.fw_graphs[0].code
         with torch.autocast("cpu"):
             assert layer(x).dtype == torch.bfloat16
         assert layer.double()(x.double()).dtype == torch.float64

@@ -9,9 +9,11 @@ from transformers import CLIPTextConfig, CLIPTextModelWithProjection, UMT5Config
 from anyreel import UnsupportedError, platforms
 from anyreel.checkpoints import load_model, load_pipeline, open_checkpoint
 from anyreel.kernels.linear.frozen import FrozenLinear
+from anyreel.kernels.linear.int4 import Int4Linear
 from anyreel.optimize import linears
 from anyreel.optimize.float16 import widen_linears
 from anyreel.optimize.linears import block_linears, describe_linears, load_with_linears, replace_group
+from benchmarks import linear as benchmark
 from tests.checkpoints.tiny import save_wan
 
 
@@ -152,3 +154,12 @@ def test_layers_with_and_without_bias_fuse_and_unlike_ones_do_not():
     replace_group(model, "ab", ["a", "b"], cpu(), None)
     assert set(model) == {"ab", "c"}
     torch.testing.assert_close(model.ab(x), expected)
+
+
+def test_the_benchmark_checks_each_format_against_its_own_error(monkeypatch):
+    monkeypatch.setattr(benchmark, "SIZES", ((8, 128, 64),))
+    [comparison] = benchmark.sweep(torch.float32, rounds=1)
+    assert [timing.agrees for timing in comparison.timings] == [True] * 4
+    monkeypatch.setattr(benchmark, "build_linear", lambda weight, bias, *_: Int4Linear(weight, bias))
+    [comparison] = benchmark.sweep(torch.float32, rounds=1)
+    assert [timing.agrees for timing in comparison.timings] == [True, False, False, True]

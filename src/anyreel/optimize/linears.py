@@ -74,20 +74,26 @@ def load_with_linears(
 
 def replace_group(model: nn.Module, name: str, sources: Sequence[str], device: Device, quantize: str | None) -> None:
     """Put one layer at `name` that does the work of the loaded layers `sources`, and remove those."""
+    # Assigned before the removal, so that a layer in a list keeps its place.
+    model.set_submodule(name, _joined(model, sources, device, quantize))
+    for source in set(sources) - {name}:
+        owner, _, attribute = source.rpartition(".")
+        delattr(model.get_submodule(owner), attribute)
+    # The originals leave holes in the heap that the next layer does not fit. Kept, they add a third to the model.
+    if device.torch_device.type == "cpu":
+        device.release_memory()
+
+
+def _joined(model: nn.Module, sources: Sequence[str], device: Device, quantize: str | None) -> nn.Module:
     layers: list[Any] = [model.get_submodule(source) for source in sources]
     if not all(isinstance(layer, nn.Linear) and layer.in_features == layers[0].in_features for layer in layers):
-        raise UnsupportedError(f"{', '.join(sources)} are not linear layers of one input size, so cannot be {name}.")
+        raise UnsupportedError(f"{', '.join(sources)} are not linear layers of one input size, so cannot be fused.")
     weight, bias = layers[0].weight, layers[0].bias
     if len(layers) > 1:
         weight = torch.cat([layer.weight for layer in layers])
         if any(layer.bias is not None for layer in layers):
             bias = torch.cat([weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in layers])
-    replacement = build_linear(weight, bias, device, quantize).train(layers[0].training)
-    # Assigned before the removal, so that a layer in a list keeps its place.
-    model.set_submodule(name, replacement)
-    for source in set(sources) - {name}:
-        owner, _, attribute = source.rpartition(".")
-        delattr(model.get_submodule(owner), attribute)
+    return build_linear(weight, bias, device, quantize).train(layers[0].training)
 
 
 def describe_linears(model: nn.Module) -> list[dict[str, Any]]:

@@ -44,7 +44,7 @@ def plan_linears(device: Device, dtype: torch.dtype, quantize: str | None) -> Li
         ao.check(quantize, dtype)
         kernel, caution = ao.TorchaoLinear.kernel, None
     elif quantize == "int4":
-        kernel, caution = Int4Linear.kernel, "int4 saves memory, but not time, and changes the result visibly."
+        kernel, caution = Int4Linear.kernel, "int4 saves memory, but not time, and errs by about a tenth in each layer."
     else:
         kernel = int8.choose_kernel(device)
         caution = _INT8_CAUTIONS.get(kernel)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from anyreel.kernels.linear.frozen import FrozenLinear
-from anyreel.kernels.linear.onednn import PackedWeight
+from anyreel.kernels.linear.onednn import PackedWeight, plain_linear
 
 # Below this many multiplications, oneDNN's longer way into its kernel costs more than the kernel saves.
 _LEAST_WORK = 1 << 24
@@ -35,8 +35,7 @@ class OnednnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not self._suits(input):
             return super().forward(input)
-        rows = input.reshape(-1, input.shape[-1]).contiguous()
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")
+        output = plain_linear(input.reshape(-1, input.shape[-1]), self.weight, self.bias)
         return output.view(*input.shape[:-1], -1)
 
     def _suits(self, x: Tensor) -> bool:

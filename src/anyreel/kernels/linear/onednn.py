@@ -44,28 +44,50 @@ class PackedWeight:
 
     def multiply(self, x: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         """`x` [rows, inputs] has the weights' dtype; for int8 weights it is uint8, with 128 standing for zero."""
-        result: Tensor
-        if torch.compiler.is_compiling():
-            result = _packed_linear(x, self._handle, bias, self.outputs, dtype)
-        elif self.scale is None:
-            result = torch.ops.mkldnn._linear_pointwise(x.contiguous(), self._tensor, bias, "none", [], "")
-        else:
-            # Signed inputs work too, but oneDNN would then pack the weights again on every call.
-            weights = self._tensor, self.scale, self._zero_points
-            result = torch.ops.onednn.qlinear_pointwise(
-                x.contiguous(), 1.0, 128, *weights, bias, 1.0, 0, dtype, "none", [], ""
-            )
+        if not torch.compiler.is_compiling():
+            return self._run(x, bias, dtype)
+        result: Tensor = _packed_linear(x, self._handle, bias, self.outputs, dtype)
+        return result
+
+    def _run(self, x: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        if self.scale is None:
+            return _float_product(x, self._tensor, bias)
+        # Signed inputs work too, but oneDNN would then pack the weights again on every call.
+        weights = self._tensor, self.scale, self._zero_points
+        result: Tensor = torch.ops.onednn.qlinear_pointwise(
+            x.contiguous(), 1.0, 128, *weights, bias, 1.0, 0, dtype, "none", [], ""
+        )
         return result
 
 
 @torch.library.custom_op("anyreel::packed_linear", mutates_args=())
 def _packed_linear(x: Tensor, handle: Tensor, bias: Tensor | None, outputs: int, dtype: torch.dtype) -> Tensor:
-    return _PACKED[int(handle)].multiply(x, bias, dtype)
+    return _PACKED[int(handle)]._run(x, bias, dtype)
 
 
 @_packed_linear.register_fake
 def _(x: Tensor, handle: Tensor, bias: Tensor | None, outputs: int, dtype: torch.dtype) -> Tensor:
     return x.new_empty((x.shape[0], outputs), dtype=dtype)
+
+
+def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` on a matrix, without a gradient."""
+    # Inductor knows oneDNN's own operator, but only with constant weights.
+    result: Tensor = (_plain_linear if torch.compiler.is_compiling() else _float_product)(x, weight, bias)
+    return result
+
+
+def _float_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    return result
+
+
+_plain_linear = torch.library.custom_op("anyreel::plain_linear", _float_product, mutates_args=())
+
+
+@_plain_linear.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]))
 
 
 def beats_torch(device: Device, dtype: torch.dtype) -> bool:
