@@ -89,6 +89,9 @@ class Machine:
             self._patch.setattr(torch.backends.mps, "is_built", lambda: True)
             self._patch.setattr(torch.backends.mps, "get_name", lambda: self.cards[0].name)
             self._patch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *version: self.macos >= version)
+            counters = vendors.Xpu(self.runtime)  # torch.mps has no peak, but torch.accelerator has one for it.
+            for call in ("max_memory_allocated", "reset_peak_memory_stats"):
+                self._patch.setattr(torch.accelerator, call, getattr(counters, call))
         elif name == "tpu":
             self._add_package("torch_xla.core.xla_model", vendors.XlaModel(self.runtime))
             self._add_pci_devices(["0x0042", *["0x0063"] * len(self.cards)])  # The first is a network card.

@@ -118,6 +118,10 @@ def test_memory_follows_an_allocation_and_its_release(device, simulated):
         assert device.memory().peak - low.used < 200 * MIB
 
 
+def test_the_peak_can_be_reset_before_anything_else(device):
+    assert device.reset_peak_memory() or device.platform.name in ("tpu", "cpu")
+
+
 def test_synchronizing(platform, device, simulated):
     if not simulated:
         product = torch.ones(64, 64, device=device.torch_device) @ torch.ones(64, 64, device=device.torch_device)
@@ -182,7 +186,7 @@ def test_complex_arrives_only_where_it_exists(device, simulated):
         else:
             with pytest.raises(UnsupportedError, match="view_as_real"):
                 device.put(values)
-    assert not (device.supports.complex and device.platform.name in ("mps", "ascend"))
+    assert not (device.supports.complex and device.platform.name == "ascend")
 
 
 def test_seeding_repeats_the_draws(device, simulated):

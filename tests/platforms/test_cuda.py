@@ -1,4 +1,5 @@
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -155,3 +156,27 @@ def test_capabilities_compare_as_numbers():
     assert platforms.Capability(10, 0) > platforms.Capability(9, 0) >= (8, 9)
     assert platforms.Capability(2, 10) > platforms.Capability(2, 6)
     assert str(platforms.Capability(2, 10)) == "2.10"
+
+
+@pytest.mark.parametrize(
+    ("capability", "targets", "advice"),
+    [
+        ((7, 0), "sm_75 sm_80 sm_100 sm_120 compute_120", "only for 7.5 to 12.0.*an older CUDA than 13.0"),
+        ((12, 0), "sm_50 sm_86 sm_90a", "only for 5.0 to 9.0.*a newer CUDA"),
+        ((12, 0), "sm_90 compute_90", None),
+        ((12, 1), "sm_75 sm_120", None),
+        ((7, 5), "sm_75 sm_120", None),
+    ],
+)
+def test_a_card_that_this_torch_has_no_kernels_for_is_refused_when_planning(machine, capability, targets, advice):
+    (device,) = machine.install("cuda", [Card("Some card", capability)]).devices()
+    machine.runtime.targets = targets.split()
+    with pytest.raises(UnsupportedError, match=f"no kernels for Some card.*{advice}") if advice else nullcontext():
+        device.check("wan")
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build")
+def test_the_real_builds_targets_are_understood():
+    (platform,) = [platform for platform in platforms.all_platforms() if platform.name == "cuda"]
+    kepler = platforms.Properties(name="K80", supports=platforms.Support(), capability=platforms.Capability(3, 7))
+    assert not torch.cuda.get_arch_list() or "an older CUDA" in platform.obstacle(kepler)

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,20 @@ print(before, torch.backends.cudnn.conv.fp32_precision)
 """
     before, after = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert after == before
+
+
+@pytest.mark.parametrize(
+    ("guard", "read"),
+    [(platforms.tf32, lambda: backends.cudnn.allow_tf32), (platforms.cudnn_sdpa, backends.cuda.cudnn_sdp_enabled)],
+)
+def test_scopes_that_overlap_as_two_threads_do_hold_until_the_last_ends(guard, read):
+    with guard(True):
+        with ExitStack() as first, ExitStack() as second:
+            first.enter_context(guard(False))
+            second.enter_context(guard(False))
+            first.close()
+            assert not read()
+        assert read()
 
 
 def test_cudnn_sdpa_nests_and_leaves_the_other_backends():

@@ -33,7 +33,8 @@ def test_each_member_matches_the_real_one(stand_in, name):
 
 
 def test_the_patched_functions_of_torch_exist_with_these_parameters():
-    assert [required for _, required in parameters(torch.accelerator.current_stream)] == [False]
+    for call in ("current_stream", "max_memory_allocated", "reset_peak_memory_stats"):
+        assert [required for _, required in parameters(getattr(torch.accelerator, call))] == [False]
     assert parameters(torch.backends.mps.is_macos_or_newer) == [("major", True), ("minor", True)]
     assert parameters(torch.backends.mps.get_name) == parameters(torch.backends.mps.is_built) == []
 

@@ -1,11 +1,13 @@
 """What is peculiar to one platform other than CUDA and the CPU."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 from anyreel import platforms
 from anyreel.errors import UnsupportedError
-from tests.platforms.simulation import HOST_AVAILABLE
+from tests.platforms.simulation import HOST_AVAILABLE, HOST_TOTAL
 from tests.platforms.vendors import GIB, Card
 
 
@@ -25,6 +27,27 @@ def test_an_amd_card_is_judged_by_its_target_not_by_nvidias_capabilities(machine
     assert (device.platform.name, device.properties.generation) == ("rocm", generation)
     assert (device.fastest_dtype().dtype, device.supports.fp8) == (dtype, fp8)
     assert "nvfp4" not in device.supports.quantizations
+
+
+@pytest.mark.parametrize(
+    ("target", "built", "refused"),
+    [
+        ("gfx1031", "gfx90a gfx1030", True),
+        ("gfx90a:sramecc+:xnack-", "gfx90a:xnack- gfx1030", False),
+        ("gfx1103", "gfx90a gfx11-generic", False),
+    ],
+)
+def test_an_amd_card_that_this_torch_has_no_kernels_for_is_refused_when_planning(machine, target, built, refused):
+    (device,) = machine.install("rocm", [Card("Radeon", target=target)]).devices()
+    machine.runtime.targets = built.split()
+    with pytest.raises(UnsupportedError, match=r"gfx1031.*HSA_OVERRIDE_GFX_VERSION") if refused else nullcontext():
+        device.check("wan")
+
+
+@pytest.mark.parametrize(("total", "unified"), [(3 * HOST_TOTAL, False), (HOST_TOTAL + 3 * GIB, True)])
+def test_memory_that_the_firmware_set_aside_for_an_apu_is_not_capped_by_the_hosts(machine, total, unified):
+    (device,) = machine.install("rocm", [Card("Radeon 8060S", total=total, integrated=True)]).devices()
+    assert (device.properties.unified_memory, device.memory().total) == (unified, HOST_TOTAL if unified else total)
 
 
 def test_rocm_leaves_the_default_stream_in_order_and_keeps_the_current_device(machine):
@@ -64,10 +87,24 @@ def test_a_mac_is_bound_by_metals_budget_and_by_the_host(machine, budget, free):
     assert (device.memory().total, device.memory().free) == (budget, free)
 
 
-def test_bf16_needs_macos_14(machine):
+@pytest.mark.parametrize(("macos", "recent"), [((13, 6), False), ((14, 0), True)])
+def test_bf16_and_complex_need_macos_14(machine, macos, recent):
     (device,) = machine.install("mps").devices()
-    machine.macos = (13, 6)
-    assert device.fastest_dtype().dtype == torch.float16
+    machine.macos = macos
+    assert device.fastest_dtype().dtype == (torch.bfloat16 if recent else torch.float16)
+    assert (device.supports.complex, device.supports.float64) == (recent, False)
+
+
+def test_a_macs_peak_is_the_allocators_or_else_the_highest_reading(machine, monkeypatch):
+    def fail(device=None):
+        raise RuntimeError("Allocator for mps is not a DeviceAllocator.")
+
+    (device,) = machine.install("mps").devices()
+    card = machine.cards[0]
+    assert device.memory().peak == card.peak > card.used
+    monkeypatch.setattr(torch.accelerator, "max_memory_allocated", fail)
+    assert device.reset_peak_memory()
+    assert device.memory().peak == card.used
 
 
 @pytest.mark.parametrize("name", ["ascend", "musa"])

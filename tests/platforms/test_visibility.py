@@ -121,6 +121,14 @@ def test_xpu_and_ascend_have_their_own_syntax(machine, monkeypatch, name, value,
     assert len(platform.devices()) == (4 if entries is None else len(entries))
 
 
+def test_an_xpu_chosen_by_the_selector_is_isolated_by_the_selector(machine, monkeypatch):
+    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "level_zero:10,2")
+    devices = machine.install("xpu").devices()
+    assert [device.isolating_environment() for device in devices] == [
+        {"ONEAPI_DEVICE_SELECTOR": f"level_zero:{number}"} for number in (2, 10)
+    ]
+
+
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(st.lists(st.sampled_from(["0", "1", "01", " 2", "+3", "4gpu", "-1", "", "x", "GPU-a", "GPU-b", "MIG-a"])))
 def test_the_cuda_syntax_is_read_as_torch_reads_it(entries):

@@ -58,6 +58,7 @@ class Runtime:
         self.seed = None
         self.streams = {}
         self.streams_made = 0
+        self.targets = []  # What torch was compiled for.
 
     def card(self, index, context=False):
         index = self.current if index is None else index
@@ -103,9 +104,11 @@ class _Streams(_Module):
         return self._runtime.card(device).reserved
 
     def max_memory_allocated(self, device=None):
-        return self._runtime.card(device).peak
+        return self._runtime.card(device).peak if self._runtime.started else 0
 
     def reset_peak_memory_stats(self, device=None):
+        if not self._runtime.started:
+            raise RuntimeError("Invalid device argument")
         card = self._runtime.card(device)
         card.peak = card.used
 
@@ -139,6 +142,9 @@ class _Gpu(_Streams):
 
 
 class Cuda(_Gpu):
+    def get_arch_list(self):
+        return self._runtime.targets
+
     def is_available(self):
         self._runtime.started = True
         return self.device_count() > 0

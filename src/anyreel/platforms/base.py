@@ -126,6 +126,10 @@ class Platform:
     def parse_visibility(self, value: str) -> list[str] | None:
         return leading_ordinals(value)
 
+    def isolating_environment(self, index: int) -> dict[str, str]:
+        variables, entries = self.visibility_variables, self.visible_entries()
+        return {variables[0]: entries[index] if entries else str(index)} if variables else {}
+
     def _visibility(self) -> str:
         values = {variable: env.raw(variable) for variable in self.visibility_variables}
         return ", ".join(f"{variable}={value!r}" for variable, value in values.items() if value is not None)
@@ -200,8 +204,14 @@ class Platform:
             offload=not properties.unified_memory,  # Moving within one pool frees nothing.
         )
 
+    def obstacle(self, properties: Properties) -> str | None:
+        """Why nothing at all can run on a device that answers, with the fix, or None."""
+        return None
+
     def veto(self, properties: Properties, family: str, quantization: str | None) -> str | None:
         """Why this model family or quantization cannot run on the device, or None if it can."""
+        if obstacle := self.obstacle(properties):
+            return obstacle
         if family in self.vetoed_families:
             return f"{family} does not run on {self.title}: {self.vetoed_families[family]} Choose another device."
         possible = properties.supports.quantizations
@@ -233,7 +243,9 @@ class Platform:
         return min(pool.free, total), min(pool.total, total)
 
     def reset_peak_memory(self, index: int) -> bool:
-        self.module.reset_peak_memory_stats(index)
+        # torch refuses the reset until its allocator has started, and until then there is no peak.
+        if self.module.max_memory_allocated(index):
+            self.module.reset_peak_memory_stats(index)
         return True
 
     def empty_cache(self) -> None:

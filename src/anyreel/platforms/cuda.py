@@ -1,5 +1,6 @@
 """NVIDIA GPUs."""
 
+import re
 from dataclasses import replace
 from itertools import combinations
 
@@ -83,6 +84,22 @@ class CudaPlatform(Platform):
                 fp4=fp4,
                 quantizations=PORTABLE_QUANTIZATIONS.union(["fp8"] if fp8 else [], ["nvfp4"] if fp4 else []),
             ),
+        )
+
+    def obstacle(self, properties: Properties) -> str | None:
+        targets = self.module.get_arch_list()  # Such as sm_75, sm_90a and compute_120.
+        built = sorted(Capability(*divmod(int(re.sub(r"\D", "", target)), 10)) for target in targets)
+        if not built or (own := properties.capability) is None:
+            return None
+        if own < built[0]:
+            age = "an older"
+        elif own.major > built[-1].major and not any(target.startswith("compute_") for target in targets):
+            age = "a newer"
+        else:
+            return None
+        return (
+            f"This torch has no kernels for {properties.name} (capability {own}), only for {built[0]} to {built[-1]}. "
+            f"Install a torch built for {age} CUDA than {torch.version.cuda}, or choose another device."
         )
 
     def driver_version(self) -> str | None:

@@ -130,8 +130,7 @@ class Device:
 
     def isolating_environment(self) -> dict[str, str]:
         """The variables under which a new process sees this device alone."""
-        variables, entries = self.platform.visibility_variables, self.platform.visible_entries()
-        return {variables[0]: entries[self.index] if entries else str(self.index)} if variables else {}
+        return self.platform.isolating_environment(self.index)
 
     def describe(self) -> dict[str, Any]:
         """Everything known about the device, fit for JSON."""

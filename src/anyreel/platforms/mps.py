@@ -1,6 +1,7 @@
 """Apple GPUs."""
 
 import platform
+from contextlib import suppress
 
 import torch
 
@@ -17,14 +18,14 @@ class MpsPlatform(Platform):
 
     def __init__(self) -> None:
         super().__init__()
-        self._peak = 0  # torch.mps keeps no peak, so this is the highest of our own readings.
+        self._peak = 0  # Where torch is too old to keep a peak, the highest of our own readings.
 
     def is_installed(self) -> bool:
         return torch.backends.mps.is_built()
 
     def properties(self, index: int) -> Properties:
-        bf16 = torch.backends.mps.is_macos_or_newer(14, 0)
-        supports = Support(bf16=bf16, float64=False, complex=False, pinned_memory=False, streams=False)
+        recent = torch.backends.mps.is_macos_or_newer(14, 0)
+        supports = Support(bf16=recent, float64=False, complex=recent, pinned_memory=False, streams=False)
         return Properties(name=torch.backends.mps.get_name(), unified_memory=True, supports=supports)
 
     def driver_version(self) -> str | None:
@@ -36,11 +37,16 @@ class MpsPlatform(Platform):
         used, reserved = self.module.current_allocated_memory(), self.module.driver_allocated_memory()
         free, total = self.share_of_host(budget)
         self._peak = max(self._peak, used)
+        with suppress(RuntimeError):
+            self._peak = max(self._peak, torch.accelerator.max_memory_allocated(0))
         free = max(0, min(free, budget - reserved))
         return Memory(total=total, free=free, used=used, reserved=reserved, peak=self._peak)
 
     def reset_peak_memory(self, index: int) -> bool:
         self._peak = 0
+        with suppress(RuntimeError):
+            if torch.accelerator.max_memory_allocated(0):
+                torch.accelerator.reset_peak_memory_stats(0)
         return True
 
     def activate(self, index: int) -> None:

@@ -1,13 +1,14 @@
 """Scoped choices of precision."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
 
 from anyreel.errors import SettingsError
+from anyreel.platforms.switches import Switch
 
 
 class PrecisionPolicy(NamedTuple):
@@ -17,6 +18,9 @@ class PrecisionPolicy(NamedTuple):
 
 
 _policy: ContextVar[PrecisionPolicy | None] = ContextVar("precision_policy", default=None)
+_CUDNN_SDPA = Switch(
+    torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.enable_cudnn_sdp
+)
 
 
 @contextmanager
@@ -48,12 +52,6 @@ def compute_dtype() -> torch.dtype:
     return policy.param_dtype if policy else torch.get_default_dtype()
 
 
-@contextmanager
-def cudnn_sdpa(enabled: bool) -> Iterator[None]:
+def cudnn_sdpa(enabled: bool) -> AbstractContextManager[None]:
     """Allow or forbid cuDNN's attention kernel, leaving SDPA's other backends as they are. It is process-wide."""
-    before = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(enabled)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(before)
+    return _CUDNN_SDPA.scope(enabled)

@@ -1,17 +1,18 @@
 """AMD GPUs, which a ROCm build of torch serves through `torch.cuda`."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import re
+from contextlib import AbstractContextManager
 from itertools import takewhile
 from typing import cast
 
+import psutil
 import torch
 
 from anyreel import env
 from anyreel.platforms.base import Platform
 from anyreel.platforms.device import Device
 from anyreel.platforms.facts import PORTABLE_QUANTIZATIONS, Capability, Collectives, Properties, Support
+from anyreel.platforms.switches import Switch
 from anyreel.platforms.visibility import ordinals_or_uuids
 
 _GENERATIONS = {
@@ -27,6 +28,15 @@ _GENERATIONS = {
 # torch reports bf16 for every AMD GPU, but these only emulate it.
 _WITHOUT_BF16 = ("gfx900", "gfx906", "gfx90c", "gfx101", "gfx103")
 _WITH_FP8 = ("gfx94", "gfx95", "gfx12")
+# An APU that reports this much more than the host has draws on memory that the firmware set aside for it.
+_CARVED_OUT = 1.25
+
+
+def _set_immediate_mode(enabled: bool) -> None:
+    torch.backends.miopen.immediate = enabled
+
+
+_IMMEDIATE_MODE = Switch(lambda: torch.backends.miopen.immediate, _set_immediate_mode, _set_immediate_mode)
 
 
 class RocmPlatform(Platform):
@@ -41,12 +51,6 @@ class RocmPlatform(Platform):
     driver_version_file = "/sys/module/amdgpu/version"
     default_collectives = Collectives(backend="nccl", library="RCCL", library_path="librccl.so.1")
     ray_resource = "GPU"
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._immediate_lock = threading.Lock()
-        self._immediate_users = 0
-        self._immediate_mode = ExitStack()
 
     def visible_entries(self) -> list[str] | None:
         """ROCR's variable filters first. HIP's, or failing that CUDA's, then indexes what is left."""
@@ -71,7 +75,7 @@ class RocmPlatform(Platform):
             capability=Capability(raw.major, raw.minor),
             architecture=target,
             generation=next((name for prefix, name in _GENERATIONS.items() if target.startswith(prefix)), None),
-            unified_memory=bool(raw.is_integrated),
+            unified_memory=bool(raw.is_integrated) and raw.total_memory < _CARVED_OUT * psutil.virtual_memory().total,
             supports=Support(
                 bf16=not target.startswith(_WITHOUT_BF16),
                 fp8=fp8,
@@ -80,20 +84,19 @@ class RocmPlatform(Platform):
             ),
         )
 
-    @contextmanager
-    def without_convolution_search(self) -> Iterator[None]:
-        """MIOpen's immediate mode. The switch is process-wide, so the last thread to leave puts it back."""
-        with self._immediate_lock:
-            if not self._immediate_users:
-                self._immediate_mode.enter_context(torch.backends.miopen.flags(immediate=True))
-            self._immediate_users += 1
-        try:
-            yield
-        finally:
-            with self._immediate_lock:
-                self._immediate_users -= 1
-                if not self._immediate_users:
-                    self._immediate_mode.close()
+    def obstacle(self, properties: Properties) -> str | None:
+        built = list(dict.fromkeys(target.partition(":")[0] for target in self.module.get_arch_list()))
+        # A target such as gfx11-generic or amdgcnspirv serves chips that it does not name.
+        if not built or properties.architecture in built or not all(re.fullmatch(r"gfx\w+", name) for name in built):
+            return None
+        return (
+            f"This torch has no kernels for {properties.name} ({properties.architecture}), "
+            f"only for {', '.join(built)}. Install a build for it, set HSA_OVERRIDE_GFX_VERSION to a listed target "
+            "of its generation, or choose another device."
+        )
+
+    def without_convolution_search(self) -> AbstractContextManager[object]:
+        return _IMMEDIATE_MODE.scope(True)
 
     def activate(self, index: int) -> None:
         super().activate(index)

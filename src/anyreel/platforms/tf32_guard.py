@@ -4,12 +4,14 @@ The two share some state and keep some apart. Once they disagree, the old getter
 may also be "none", in which case its getter shows the parent's value. So neither can simply be read and written back.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+from anyreel.platforms.switches import Switch
 
 _Setting = tuple[str, str]  # A backend and an operation.
 
@@ -18,21 +20,36 @@ _MATMUL = (("cuda", "matmul"), ("mkldnn", "matmul"))
 _CUDNN = (("cuda", "conv"), ("cuda", "rnn"))
 
 
-@contextmanager
-def tf32(enabled: bool) -> Iterator[None]:
+class _State(NamedTuple):
+    own: dict[_Setting, str]
+    old_matmul: str
+    old_cudnn: bool
+
+
+def tf32(enabled: bool) -> AbstractContextManager[None]:
     """Allow or forbid TF32 in fp32 matrix products and convolutions on GPUs. It nests, and is process-wide."""
+    return _TF32.scope(enabled)
+
+
+def _save() -> _State:
     own = _own_values()
     old_matmul = _read_old(torch.get_float32_matmul_precision, _MATMUL)
-    old_cudnn = _read_old(lambda: torch.backends.cudnn.allow_tf32, _CUDNN)
-    try:
-        torch.backends.cuda.matmul.allow_tf32 = enabled  # The old setters keep the old getters working.
-        torch.backends.cudnn.allow_tf32 = enabled
-        _write(dict.fromkeys((_MATMUL[0], *_CUDNN), "tf32" if enabled else "ieee") | {_MATMUL[1]: "ieee"})
-        yield
-    finally:
-        torch.set_float32_matmul_precision(old_matmul)
-        torch.backends.cudnn.allow_tf32 = old_cudnn
-        _write(own)
+    return _State(own, old_matmul, _read_old(lambda: torch.backends.cudnn.allow_tf32, _CUDNN))
+
+
+def _restore(state: _State) -> None:
+    torch.set_float32_matmul_precision(state.old_matmul)
+    torch.backends.cudnn.allow_tf32 = state.old_cudnn
+    _write(state.own)
+
+
+def _turn(enabled: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = enabled  # The old setters keep the old getters working.
+    torch.backends.cudnn.allow_tf32 = enabled
+    _write(dict.fromkeys((_MATMUL[0], *_CUDNN), "tf32" if enabled else "ieee") | {_MATMUL[1]: "ieee"})
+
+
+_TF32 = Switch(_save, _restore, _turn)
 
 
 def _own_values() -> dict[_Setting, str]:

@@ -31,6 +31,12 @@ class XpuPlatform(Platform):
         entries = {entry for entry in map(str.strip, mask.split(",")) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", entry)}
         return sorted(entries, key=lambda entry: [int(part) for part in entry.split(".")])
 
+    def isolating_environment(self, index: int) -> dict[str, str]:
+        """The selector counts within the mask, so a narrower mask would leave it pointing at nothing."""
+        if match := re.fullmatch(r"(\w+):([0-9]+(?:,[0-9]+)*)", env.read("ONEAPI_DEVICE_SELECTOR") or ""):
+            return {"ONEAPI_DEVICE_SELECTOR": f"{match[1]}:{sorted(set(map(int, match[2].split(','))))[index]}"}
+        return super().isolating_environment(index)
+
     def properties(self, index: int) -> Properties:
         raw = self.module.get_device_properties(index)
         return Properties(
