@@ -8,10 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 
 import anyreel
-from anyreel import kernels
+from anyreel import kernels, platforms
 from anyreel.cli import checkup, doctor, packages
 from anyreel.kernels.diagnosis import KernelStatus
 from tests.platforms.simulation import Machine
@@ -48,24 +49,25 @@ def examine(capsys):
     return run
 
 
-def in_new_process(folder, setup=""):
-    script = f"import sys; {setup}\nfrom anyreel.cli import main; sys.exit(main(['doctor', '--json']))"
+def command(folder, arguments, setup=""):
+    script = f"import sys; {setup}\nfrom anyreel.cli import main; sys.exit(main({arguments!r}))"
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(SOURCE)])}
     variables.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)
-    result = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True, check=False)
+    return subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True, check=False)
+
+
+def in_new_process(folder, setup=""):
+    result = command(folder, ["doctor", "--json"], setup)
     assert result.stdout, result.stderr
     return result.returncode, json.loads(result.stdout)
 
 
 def test_this_machine_without_diffusers_or_transformers(tmp_path):
-    distribution(tmp_path, "anyreel", "0.1", *(f"Requires-Dist: {name}" for name in ("diffusers", "transformers")))
+    distribution(tmp_path, "anyreel", "0.1", "Requires-Dist: absent")
     code, report = in_new_process(tmp_path, "sys.modules.update(diffusers=None, transformers=None)")
     assert (code, report["problems"], report["version"]) == (0, [], 1)
     assert report["devices"][0]["memory"]["total"] > 0
-    assert [(package["name"], package["usable"]) for package in report["packages"]] == [
-        ("diffusers", False),
-        ("transformers", False),
-    ]
+    assert "Generating needs absent (not installed). Fix: pip install 'absent'" in report["cautions"]
     tested = {kernel["name"]: kernel for kernel in report["kernels"] if kernel["usable"]}
     assert {"sdpa", "portable"} <= set(tested)
     assert all(0 < kernel["self_test"]["error"] <= kernel["tolerance"] for kernel in tested.values())
@@ -80,6 +82,11 @@ def test_a_vendor_plugin_that_breaks_the_import_of_torch(tmp_path):
     assert code == 1
     assert all(part in problem for part in ("torch_npu", "libhccl.so", "uninstall the plug-in"))
     assert problem in doctor.render(report)
+
+    result = command(tmp_path, ["generate", "a fox", "--model", "demo", "-o", str(tmp_path / "fox.mp4")])
+    assert result.returncode == 2
+    assert "libhccl.so" in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_a_gpu_machine_is_described_in_full(machine, examine, monkeypatch, tmp_path):
@@ -142,6 +149,38 @@ def test_an_unusable_forced_platform_is_a_problem_beside_the_rest(machine, exami
     assert "ANYREEL_PLATFORM=cuda cannot be used" in text
 
 
+@pytest.mark.parametrize(("name", "value"), [("ANYREEL_DTYPE", "float17"), ("ANYREEL_DEVICE", "cuda")])
+def test_a_variable_that_would_stop_every_run_is_a_problem(machine, examine, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    code, report, _ = examine()
+    assert (code, [value in problem for problem in report["problems"]]) == (1, [True])
+
+
+@pytest.mark.parametrize(("extra", "code"), [(None, 1), ("ray", 0)])
+def test_a_broken_package_is_a_problem_unless_it_is_optional(machine, examine, monkeypatch, extra, code):
+    status = {"name": "av", "version": "1", "extra": extra, "usable": False, "reason": "fails", "fix": "Reinstall."}
+    monkeypatch.setattr(checkup, "package_statuses", lambda: [status])
+    assert examine()[0] == code
+
+
+@pytest.mark.parametrize(("position", "heading"), [(0, "problems"), (1, "cautions")])
+def test_a_card_without_kernels_is_a_problem_if_it_is_the_one_in_use(machine, examine, position, heading):
+    cards = [Card("NVIDIA H100")]
+    cards.insert(position, Card("Tesla V100", (7, 0)))
+    machine.install("cuda", cards)
+    machine.runtime.targets = ["sm_75", "sm_90"]
+    code, report, _ = examine()
+    assert (code, len(report["devices"])) == (heading == "problems", 2)
+    assert f"cuda:{position}: This torch has no kernels for Tesla V100" in report[heading][-1]
+
+
+def test_self_tests_run_without_tf32_and_show_their_limit_unrounded(machine, examine, monkeypatch):
+    monkeypatch.setattr(kernels, "kernel_statuses", lambda device: [KernelStatus("sdpa", True, tolerance=0.25)])
+    monkeypatch.setattr(kernels, "self_test", lambda *_: 1.0 if torch.backends.cuda.matmul.allow_tf32 else 0.23)
+    with platforms.tf32(True):
+        assert "passed: error 2.3e-01, limit 2.5e-01" in examine()[2]
+
+
 @pytest.mark.parametrize("outcome", [lambda: 0.01, lambda: math.inf, lambda: 1 / 0], ids=["wrong", "nan", "raises"])
 def test_a_failing_self_test_is_a_problem_and_the_other_kernels_go_on(machine, examine, monkeypatch, outcome):
     statuses = [
@@ -179,6 +218,7 @@ def test_a_failing_self_test_is_a_problem_and_the_other_kernels_go_on(machine, e
         ("ANYREEL_PIPELINE_OPTIONS", f'{{"token": "{SECRET}", "eta": 1}}', '"eta": 1'),
         ("ANYREEL_PIPELINE_OPTIONS", f"eta=1,api_key={SECRET}", "eta=1"),
         ("ANYREEL_HEADERS", f"Authorization: Bearer {SECRET}", "Authorization"),
+        ("ANYREEL_DTYPE", f"https://user:{SECRET}@example.test/{SECRET}", "example.test"),
         ("ANYREEL_REVISION", f"hf_{SECRET}", "***"),
     ],
 )

@@ -5,13 +5,13 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from importlib import import_module, metadata
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from anyreel import env
-from anyreel.cli.packages import explain, package_statuses
+from anyreel.cli.packages import explain, import_torch, package_statuses
 from anyreel.cli.redaction import redact, redact_variable
-from anyreel.errors import AnyreelError
+from anyreel.errors import AnyreelError, SettingsError
 
 if TYPE_CHECKING:
     from anyreel.platforms import Device, Platform
@@ -19,7 +19,17 @@ if TYPE_CHECKING:
 Report = dict[str, Any]
 
 _FORMAT_VERSION = 1
-_TUNING_VARIABLES = ("CUDA_DEVICE_ORDER", "OMP_NUM_THREADS", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_TUNING_VARIABLES = (
+    "CUDA_DEVICE_ORDER",
+    "HSA_OVERRIDE_GFX_VERSION",
+    "OMP_NUM_THREADS",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_ENABLE_MPS_FALLBACK",
+    "PYTORCH_MPS_HIGH_WATERMARK_RATIO",
+    "TORCH_DEVICE_BACKEND_AUTOLOAD",
+    "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL",
+)
 
 
 def collect() -> Report:
@@ -40,13 +50,18 @@ def collect() -> Report:
         "cautions": [],
         "problems": [],
     }
-    if _import_torch(report):
+    with _noting(report, "torch"):
+        report["torch"] = str(import_torch().__version__)
+    if report["torch"]:
         with _noting(report, "the host"):
             report["host"] = _host()
         with _noting(report, "the platform"):
             _add_platforms(report)
         with _noting(report, "the packages"):
-            report["packages"] = package_statuses()
+            _add_packages(report)
+        with _noting(report, "the settings"):
+            _check_settings()
+    report["problems"] = list(dict.fromkeys(report["problems"]))
     report["variables"] = {name: redact_variable(name, value) for name, value in report["variables"].items()}
     return dict(redact(report))
 
@@ -66,18 +81,6 @@ def _own_version() -> str | None:
         return metadata.version("anyreel")
     except metadata.PackageNotFoundError:
         return None
-
-
-def _import_torch(report: Report) -> bool:
-    try:
-        report["torch"] = str(import_module("torch").__version__)
-    except Exception as error:
-        # torch imports the vendors' plug-ins itself, so one without its runtime takes torch down with it.
-        from_plugin = "TORCH_DEVICE_BACKEND_AUTOLOAD" in str(error)
-        fix = "Install that plug-in's runtime, or uninstall the plug-in." if from_plugin else "Reinstall torch."
-        report["problems"].append(f"torch cannot be imported. {explain(error)}. {fix}")
-        return False
-    return True
 
 
 def _host() -> Report:
@@ -115,11 +118,38 @@ def _add_platforms(report: Report) -> None:
     for device in current.devices():
         with _noting(report, str(device)):
             report["devices"].append(device.describe())
-            models.setdefault(device.name, device)
+            if obstacle := current.obstacle(device.properties):
+                # A display adapter beside the card in use stops no run.
+                report["cautions" if device.index else "problems"].append(f"{device}: {obstacle}")
+            else:
+                models.setdefault(device.name, device)
     for device in models.values():
-        with _noting(report, f"the kernels of {device}"):
+        # As in a run. Some containers turn TF32 on, which no float32 self-test would pass.
+        with _noting(report, f"the kernels of {device}"), platforms.tf32(False):
             _add_kernels(report, device)
     report["platform"] = _platform(current)
+
+
+def _add_packages(report: Report) -> None:
+    report["packages"] = package_statuses()
+    for package in report["packages"]:
+        if not (package["usable"] or package["extra"]):
+            # The hardware layer may have been installed alone, on purpose.
+            findings = report["problems" if package["version"] else "cautions"]
+            findings.append(f"Generating needs {package['name']} ({package['reason']}). Fix: {package['fix']}")
+
+
+def _check_settings() -> None:
+    from anyreel.config import from_environment
+    from anyreel.platforms import resolve_device
+    from anyreel.settings import EngineSettings, Request
+
+    try:
+        given = from_environment()
+        given.parse(Request)
+        resolve_device(given.parse(EngineSettings).device)
+    except SettingsError as error:  # It quotes the variable's value.
+        raise SettingsError(redact_variable("", str(error))) from None
 
 
 def _platform(current: "Platform") -> Report:
@@ -140,12 +170,13 @@ def _add_kernels(report: Report, device: "Device") -> None:
         if not status.usable:
             continue
         tolerance = status.tolerance
-        entry["self_test"] = test = {"passed": False, "error": None}
+        test: Report = {"passed": False, "error": None}
+        entry["self_test"] = test
         with _noting(report, f"the {status.name} kernel on {device}"):
             error = kernels.self_test(status.name, device.torch_device)
             test.update(passed=error <= tolerance, error=error if math.isfinite(error) else None)
             if not test["passed"]:
                 report["problems"].append(
-                    f"The {status.name} kernel is wrong on {device}: its error is {error:.1e}, above {tolerance:.0e}. "
+                    f"The {status.name} kernel is wrong on {device}: its error is {error:.1e}, above {tolerance:.1e}. "
                     "Choose another with attention_kernel, and report this."
                 )

@@ -12,7 +12,7 @@ _Rows = Iterator[tuple[str, str]]
 
 
 def run(as_json: bool) -> int:
-    """Print the report. The exit code is 1 if it lists a problem; a missing package or accelerator is none."""
+    """Print the report. The exit code is 1 if it lists a problem; an absent package or accelerator is none."""
     with _silenced():
         report = collect()
     print(json.dumps(report, indent=2) if as_json else render(report))
@@ -104,7 +104,7 @@ def _kernel(kernel: Report) -> tuple[str, str]:
         return label, _refusal(kernel["reason"], kernel["fix"])
     test = kernel["self_test"]
     variant = f" ({kernel['variant']})" if kernel["variant"] else ""
-    error = "" if test["error"] is None else f": error {test['error']:.1e}, limit {kernel['tolerance']:.0e}"
+    error = "" if test["error"] is None else f": error {test['error']:.1e}, limit {kernel['tolerance']:.1e}"
     return label, f"usable{variant}, self-test {'passed' if test['passed'] else 'FAILED'}{error}"
 
 

@@ -3,6 +3,7 @@
 import argparse
 
 from anyreel.cli import display
+from anyreel.cli.packages import import_torch
 from anyreel.cli.prompt_file import read_prompts
 from anyreel.config import gather
 from anyreel.errors import SettingsError
@@ -21,6 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise SettingsError("Both a prompt and --prompt-file are given. Remove one.")
         prompts = read_prompts(arguments.prompt_file)
 
+    import_torch()
     from anyreel.cli.report_file import ReportFile
     from anyreel.generator import Generator
 

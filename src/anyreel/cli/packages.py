@@ -1,9 +1,12 @@
 """Whether each package that anyreel declares is installed, in range and importable."""
 
 from importlib import import_module, metadata
+from types import ModuleType
 from typing import Any
 
 from packaging.requirements import Requirement
+
+from anyreel.errors import UnsupportedError
 
 _MODULES = {"nvidia-ml-py": "pynvml", "pillow": "PIL"}
 _DEVELOPERS_EXTRAS = {"bench", "dev"}
@@ -11,6 +14,16 @@ _DEVELOPERS_EXTRAS = {"bench", "dev"}
 
 def package_statuses() -> list[dict[str, Any]]:
     return [_status(requirement, extra) for requirement, extra in _requirements()]
+
+
+def import_torch() -> ModuleType:
+    try:
+        return import_module("torch")
+    except Exception as error:
+        # torch imports the vendors' plug-ins itself, so one without its runtime takes torch down with it.
+        from_plugin = "TORCH_DEVICE_BACKEND_AUTOLOAD" in str(error)
+        fix = "Install that plug-in's runtime, or uninstall the plug-in." if from_plugin else "Reinstall torch."
+        raise UnsupportedError(f"torch cannot be imported. {explain(error)}. {fix}") from error
 
 
 def explain(error: BaseException) -> str:
