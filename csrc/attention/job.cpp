@@ -1,16 +1,18 @@
 #include "attention/job.h"
 
 #include <algorithm>
+#include <thread>
 
 namespace anyreel {
 namespace {
 
 constexpr double kMinParallelProducts = 1 << 18;  // fewer multiply-adds take less time than waking threads
 constexpr int64_t kTasksPerThread = 16;           // so that little of a wave is spent waiting for its last task
+constexpr int64_t kTaskBytes = 384 << 10;         // of strips: more of them fetch keys less often, but must stay cached
 constexpr int64_t kMinTaskQueries = 64;           // fewer wait on the keys; only an idle thread is worse
 constexpr int64_t kMinWaveBytesPerThread = 256 << 10;
 constexpr int64_t kMaxWaveBytes = 256 << 20;  // unless one head needs more
-constexpr int kRecordsPerPackTask = 256;
+constexpr int kRecordsPerChunk = 64;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -26,9 +28,8 @@ AttentionJob::AttentionJob(const AnyreelAttention& problem, const AttentionOps& 
     if (double(head_count_) * problem.queries * problem.keys * problem.head_dim * 2 < kMinParallelProducts)
         team_.threads = 1;
 
-    // A task's strips share the second-level cache with two tiles. The more strips, the less often keys are fetched.
     const int64_t strip_bytes = int64_t(layout_.key_words + layout_.head_dim) * ops.strip_queries * sizeof(float);
-    const int64_t cached_strips = std::max<int64_t>(1, ops.l2_bytes * 3 / 8 / strip_bytes);
+    const int64_t cached_strips = std::max<int64_t>(1, kTaskBytes / strip_bytes);
     const int64_t head_strips = ceil_div(problem.queries, ops.strip_queries);
     const int64_t head_bytes = (problem.keys / ops.pack + 1) * layout_.record_words * int64_t(sizeof(float));
 
@@ -68,12 +69,19 @@ void AttentionJob::start_wave() {
         records += size_t(head.record_count()) * layout_.record_words;
     }
 
-    const int64_t chunks = ceil_div(longest, kRecordsPerPackTask);
-    team_.for_each(int64_t(wave_.size()) * chunks, [&](int64_t i) {
-        const Head& head = wave_[size_t(i / chunks)];
-        const int begin = int(i % chunks) * kRecordsPerPackTask;
-        if (begin < head.record_count()) head.pack({begin, std::min(begin + kRecordsPerPackTask, head.record_count())});
-    });
+    chunks_per_head_ = ceil_div(longest, kRecordsPerChunk);
+    next_chunk_ = packed_chunks_ = 0;
+}
+
+// Returns when the whole wave is packed. Unlike a barrier, this does not wait for a thread that has yet to wake.
+void AttentionJob::help_pack() {
+    const int64_t chunks = int64_t(wave_.size()) * chunks_per_head_;
+    for (int64_t i; (i = next_chunk_++) < chunks; ++packed_chunks_) {
+        const Head& head = wave_[size_t(i / chunks_per_head_)];
+        const int begin = int(i % chunks_per_head_) * kRecordsPerChunk;
+        if (begin < head.record_count()) head.pack({begin, std::min(begin + kRecordsPerChunk, head.record_count())});
+    }
+    while (packed_chunks_ < chunks) std::this_thread::yield();
 }
 
 bool AttentionJob::wave_done() const {
@@ -90,6 +98,7 @@ bool AttentionJob::run(double seconds) {
             start_wave();
         }
         team_.for_each(int64_t(workers_.size()), [&](int64_t i) {
+            help_pack();
             Worker& worker = workers_[size_t(i)];
             do {
                 if (!worker.busy()) {

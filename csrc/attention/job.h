@@ -18,6 +18,7 @@ public:
 
 private:
     void start_wave();
+    void help_pack();
     bool wave_done() const;
 
     const AnyreelAttention problem_;
@@ -28,6 +29,8 @@ private:
     int64_t next_head_ = 0, head_count_;
     std::vector<Head> wave_;
     Buffer records_;
+    int64_t chunks_per_head_ = 0;
+    std::atomic<int64_t> next_chunk_{0}, packed_chunks_{0};
     std::vector<Task> tasks_;
     std::atomic<size_t> next_task_{0};
     std::vector<Worker> workers_;

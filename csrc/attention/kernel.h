@@ -105,8 +105,8 @@ ANYREEL_LEAF double peak_loop(int64_t iterations) {
 
 template <class F>
 constexpr AttentionOps attention_ops() {
-    return {F::kPack, kStripQueries<F>, F::Simd::kL2Bytes, make_layout<F>, pack_keys<F>,
-            begin<F>, attend<F>,        subtotal<F>,       finish<F>,      peak_loop<F>};
+    return {F::kPack,  kStripQueries<F>, make_layout<F>, pack_keys<F>, begin<F>,
+            attend<F>, subtotal<F>,      finish<F>,      peak_loop<F>};
 }
 
 }  // namespace

@@ -50,7 +50,7 @@ struct Results {
 };
 
 struct AttentionOps {
-    int pack, strip_queries, l2_bytes;
+    int pack, strip_queries;
     Layout (*layout)(int head_dim, float scale);
     // `rows` names the row of k and v, or kPaddingKey, for each key of `count` records. `bias` may be null.
     void (*pack_keys)(const Layout&, const Rows& k, const Rows& v, const float* bias, const int32_t* rows, int count,

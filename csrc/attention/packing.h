@@ -57,9 +57,8 @@ Layout make_layout(int head_dim, float scale) {
     const int key_words = parts(head_dim, F::kPack);
     const int record_lines = parts(F::kPack * (key_words + 1) + head_dim, kLineWords) | 1;
     const int strip_words = Strip<F>::rows(key_words, head_dim) * kStripQueries<F>;
-    // This tile and the next must leave room in the second-level cache for the strips.
-    const bool too_large = kTileRecords<F> * record_lines * 64 > F::Simd::kL2Bytes / 3;
-    return {head_dim, key_words, record_lines * kLineWords, strip_words, kTileRecords<F> / (too_large ? 2 : 1), scale};
+    const int fitting = F::Simd::kTileBytes / (record_lines * 64) / F::Simd::kRows * F::Simd::kRows;
+    return {head_dim, key_words, record_lines * kLineWords, strip_words, smaller(kTileRecords<F>, fitting), scale};
 }
 
 template <class F>

@@ -11,8 +11,8 @@ struct Avx2 : X86 {
     static constexpr int kLanes = 8;
     // The block of sums that a product keeps in registers: 12 of 16, leaving two operands and a broadcast.
     static constexpr int kRows = 6, kVectors = 2;
-    // The smallest second-level cache that is common with this instruction set, in bytes.
-    static constexpr int kL2Bytes = 512 << 10;
+    // The most that a tile of keys may take. Two share the second-level cache, often 512 KiB here, with the queries.
+    static constexpr int kTileBytes = 104 << 10;
 
     static Vec load(const float* p) { return _mm256_loadu_ps(p); }
     static void store(float* p, Vec a) { _mm256_storeu_ps(p, a); }

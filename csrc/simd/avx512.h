@@ -13,7 +13,7 @@ struct Avx512 : X86 {
     static constexpr int kLanes = 16;
     // 24 sums, 4 operands and a broadcast in 32 registers; 10 loads for 24 multiply-adds.
     static constexpr int kRows = 6, kVectors = 4;
-    static constexpr int kL2Bytes = 1 << 20;
+    static constexpr int kTileBytes = 208 << 10;
 
     static Vec load(const float* p) { return _mm512_loadu_ps(p); }
     static void store(float* p, Vec a) { _mm512_storeu_ps(p, a); }

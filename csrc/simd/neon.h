@@ -14,7 +14,7 @@ struct Neon {
     static constexpr int kLanes = 4;
     // 20 sums, 4 operands and 5 broadcasts in 32 registers. GCC loads all broadcasts first, so 6 rows would spill.
     static constexpr int kRows = 5, kVectors = 4;
-    static constexpr int kL2Bytes = 512 << 10;
+    static constexpr int kTileBytes = 104 << 10;
 
     static Vec load(const float* p) { return vld1q_f32(p); }
     static void store(float* p, Vec a) { vst1q_f32(p, a); }

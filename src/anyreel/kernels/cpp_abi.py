@@ -40,11 +40,11 @@ class Attention(ctypes.Structure):
 def declare(library: ctypes.CDLL) -> None:
     """Give the functions their signatures. Check `anyreel_abi_version()` first."""
     for function, result, arguments in (
-        (library.anyreel_isa_name, c_char_p, [c_int]),
-        (library.anyreel_isa_supported, c_int, [c_int]),
-        (library.anyreel_cpu_has_amx, c_int, []),
-        (library.anyreel_attention_run, c_int, [POINTER(Attention), c_double, POINTER(c_void_p)]),
-        (library.anyreel_attention_free, None, [c_void_p]),
-        (library.anyreel_peak_loop, c_double, [c_int, c_int, c_int64]),
+        (library.anyreel_isa_name, c_char_p, (c_int,)),
+        (library.anyreel_isa_supported, c_int, (c_int,)),
+        (library.anyreel_cpu_has_amx, c_int, ()),
+        (library.anyreel_attention_run, c_int, (POINTER(Attention), c_double, POINTER(c_void_p))),
+        (library.anyreel_attention_free, None, (c_void_p,)),
+        (library.anyreel_peak_loop, c_double, (c_int, c_int, c_int64)),
     ):
         function.restype, function.argtypes = result, arguments
