@@ -136,6 +136,14 @@ def test_error_is_at_most_twice_sdpas(build, attention, dtype, keys, logit_scale
 
 
 @each_dtype
+def test_equal_scores_give_the_exact_mean(attention, dtype):
+    """That needs e^0 to be exactly 1. Anything else would weigh early tiles differently from late ones."""
+    q, k, v = inputs(2, 32_768, 2, dtype)
+    v[:, :16_384], v[:, 16_384:] = 1, -1
+    assert not attention(q, k, v, scale=0.0)[0].any()
+
+
+@each_dtype
 @pytest.mark.parametrize("direction", [1, -1])
 def test_scores_that_keep_rising_or_falling(attention, dtype, direction):
     """Every tile and every subtotal is then rescaled."""
