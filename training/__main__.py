@@ -11,7 +11,7 @@ from training.loop import train
 from training.transformer import TransformerStage
 from training.vae import DecoderStage, EncoderStage
 
-_STAGES = {"transformer": (TransformerStage, 5000), "decoder": (DecoderStage, 3000), "encoder": (EncoderStage, 1000)}
+_STAGES = {"transformer": (TransformerStage, 5000), "decoder": (DecoderStage, 2000), "encoder": (EncoderStage, 1000)}
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -20,7 +20,7 @@ MANIFEST = {
         "num_frames": clips.FRAMES,
         "fps": 16,
         "num_inference_steps": 20,
-        "guidance_scale": 2.0,
+        "guidance_scale": 1.5,
     },
     "vocabulary": {
         "colours": list(COLOURS),

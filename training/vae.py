@@ -16,8 +16,9 @@ from training.loop import Stage
 
 _LOG_VARIANCE = -12.0
 # Batches as (clips, frames, pixels a side), and how often each is drawn. The rare long and wide ones let the causal
-# convolutions and the mid-block attention meet what they will meet at full size.
-_BATCHES = {(6, 5, 32): 8, (4, 9, 32): 6, (2, 17, 32): 2, (2, 29, 32): 1, (2, 9, 64): 2, (1, 13, 128): 0.4}
+# convolutions and the mid-block attention meet what they will meet at full size. A batch of one would take
+# torch's slow convolution.
+_BATCHES = {(6, 5, 32): 8, (4, 9, 32): 6, (2, 17, 32): 2, (2, 29, 32): 1, (2, 9, 64): 2, (2, 5, 128): 0.4}
 
 
 @torch.no_grad()
