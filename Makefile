@@ -10,8 +10,9 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 demo: $(INSTALLED)
 	$(BIN)/anyreel generate "a red circle moving left" --model demo -o out/demo.mp4 --overwrite
 
+# Threads that spin while they wait make the tests several times slower on a busy machine.
 test: lint native-tools
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
 """Gathers settings from arguments, config files and the environment, and remembers where each came from."""
 
 import json
+import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike
@@ -14,7 +16,11 @@ from anyreel import env, settings
 from anyreel.errors import SettingsError
 from anyreel.text_files import read_text
 
+logger = logging.getLogger(__name__)
+
 CONFIG_VERSION = 1
+_QUOTING = "Correct it there. In YAML, text with ': ', ' #' or a backslash goes in single quotes."
+_COMMENT_AFTER_PROMPT = re.compile(r"""^(?:negative[-_])?prompt: +[^\s'"|>].* #\S""", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,7 @@ def from_file(path: str | PathLike[str]) -> Given:
     try:
         values = _load_json(text) if Path(path).suffix.lower() == ".json" else _load_yaml(text)
     except (YAMLError, ValueError) as error:
-        raise SettingsError(f"Cannot parse the {source}: {_describe(error)}. Correct it there.") from None
+        raise SettingsError(f"Cannot parse the {source}: {_describe(error)}. {_QUOTING}") from None
     if not isinstance(values, dict):
         raise SettingsError(f"The {source} should hold settings by name, such as `width: 832`.")
     version = values.pop("version", CONFIG_VERSION)
@@ -119,6 +125,8 @@ def _load_yaml(text: str) -> Any:
     typed = YAML(typ="safe", pure=True).load(text)
     if not isinstance(typed, dict):
         return {} if typed is None else typed
+    if cut := _COMMENT_AFTER_PROMPT.search(text):
+        logger.warning("YAML reads ' #' as a comment, which cuts `%s...` short. Put the text in quotes.", cut[0])
     # Text stays as it was written: `revision: 0123456` and `prompt: 1e3` are not numbers.
     written = YAML(typ="base", pure=True).load(text)
     for name in ("model", "revision", "cache_dir", "cache-dir", "prompt", "negative_prompt", "negative-prompt"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class AnyreelError(Exception):
@@ -22,6 +23,9 @@ class UnsupportedError(AnyreelError):
 
 class OutputError(AnyreelError):
     """A result cannot be written where or how it was asked for."""
+
+    #: The finished `Result`, if writing failed after the work was done. Save it elsewhere.
+    result: Any = None
 
 
 class GenerationError(RuntimeError):

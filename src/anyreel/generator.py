@@ -82,7 +82,8 @@ class Generator:
         """
         plan = self._plan(Given.of({"prompt": prompt} | settings, "argument"))
         request = plan.request
-        if request.prompt is None and "prompt" in self._family.defaults():
+        needs_prompt = "prompt" in self._family.defaults() and "prompt_embeds" not in request.pipeline_options
+        if needs_prompt and request.prompt is None:
             raise SettingsError(f'{plan.model["name"]} needs a prompt. Give one, or "" for none.')
         target = None
         if output is not None:

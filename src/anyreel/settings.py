@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from anyreel.errors import SettingsError, suggest
 
 MAX_SEED = 2**63 - 1
+DEFAULT_FPS = 16  # for a model that states none
 
 _DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
@@ -93,12 +94,15 @@ _OTHER_NAMES = {
     "generator": "seed",
     "attention_backend": "attention",
 }
+_NOT_SETTINGS = {"output": "-o, or output= in Python", "report": "--report", "prompt_file": "--prompt-file"}
 
 Declared = TypeVar("Declared", bound=_Declarations)
 
 
 def suggest_setting(name: str, *also: str) -> str:
     """The sentence that follows an unknown setting's name; `also` holds further valid names."""
+    if name in _NOT_SETTINGS and name not in also:
+        return f"It is not a setting: give it as {_NOT_SETTINGS[name]}."
     return suggest(_OTHER_NAMES.get(name, name), [*FIELDS, *also])
 
 

@@ -43,6 +43,6 @@ def _encoding(data: bytes) -> str:
             return encoding
     # Only UTF-16 puts zero bytes in text: the high half of each space, newline and Latin letter.
     even, odd = data[0::2].count(0), data[1::2].count(0)
-    if even or odd:
+    if even + odd > 1:
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"

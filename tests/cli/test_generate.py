@@ -113,9 +113,33 @@ def test_a_prompt_file_loads_once_survives_a_failure_and_resumes(generate, monke
 
     code, _, err = generate(*words, "--guidance-scale", "2")
     assert code == 2
-    assert "--overwrite" in err
+    assert "made with guidance_scale 5.0, not 2.0" in err
     assert all(Path(path).read_bytes() == content for path, content in made.items())
     assert (generate(*words, "--guidance-scale", "2", "--overwrite")[0], statuses()) == (0, ["done"] * 4)
+
+
+def test_a_batch_completes_a_partial_set_and_knows_its_model_by_any_path(generate, wan):
+    Path("prompts.txt").write_text("雪の中の狐", encoding="utf-8")
+    words = ["--prompt-file", "prompts.txt", "-o", "clip.gif", "--num-outputs", "2"]
+    files = generate(*words)[1].split()
+    assert "1 skipped" in generate(*words, "--model", f"{wan}/")[2]
+    Path(files[1]).unlink()
+    assert generate(*words)[:2] == (0, "\n".join(files) + "\n")
+
+
+def test_a_video_that_cannot_be_written_in_the_end_is_saved_elsewhere(generate, monkeypatch, tmp_path):
+    run = Runner.run
+
+    def blocking_the_folder(*args):
+        Path("out").write_text("a file where the folder should be")
+        return run(*args)
+
+    monkeypatch.setattr(Runner, "run", blocking_the_folder)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    code, _, err = generate("a fox", "-o", "out/fox.mp4")
+    (rescued,) = tmp_path.glob("anyreel-*/fox.mp4")
+    assert (code, read_metadata(rescued)["prompt"]) == (1, "a fox")
+    assert str(rescued) in err
 
 
 def test_a_failed_run_exits_1(generate, monkeypatch):

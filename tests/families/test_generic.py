@@ -1,3 +1,5 @@
+import json
+import shutil
 import threading
 
 import diffusers
@@ -58,6 +60,7 @@ def test_parity_on_our_kernel(saved, name):
     assert result.report["model"]["family"] == "generic"
     assert [entry["kernel"] for entry in result.report["attention"]["ran"]] == ["cpp"]
     assert [update.done for update in updates if update.stage == "denoise"] == [0, 1, 2, 3]
+    assert [update.done for update in updates if update.stage == "encode"] == [0, 1]
     assert list(result.report["seconds"]) == ["load", "encode", "denoise", "decode", "total"]
 
 
@@ -123,7 +126,7 @@ def test_a_cut_prompt_is_reported(saved):
         ("sd", {"num_frames": 5}, "does not take num_frames"),
         ("sd", {"flow_shift": 5}, "does not take flow_shift"),
         ("sd", {"width": 50}, "Use 48 or 52"),
-        ("sd", {"num_inference_steps": 1001}, "1000 or fewer"),
+        ("sd", {"num_inference_steps": 1000}, "999 or fewer"),
         ("flux", {"height": 36}, "Use 32 or 40"),
         ("ltx", {"num_frames": 10}, "Use 9 or 13"),
         ("sd", {"pipeline_options": {"etaa": 1}}, "Did you mean 'eta'"),
@@ -204,10 +207,78 @@ def test_intercepted_sdpa_keeps_its_meaning(kv_heads, options, ours):
         torch.testing.assert_close(module(*inputs, **options), scaled_dot_product_attention(*inputs, **options))
     assert sum(entry["calls"] for entry in usage.summary()) == ours
     assert len(warnings) == (not ours)
-    if not ours:
-        intercept_sdpa(module, AttentionSetup(kernel="cpp"), warnings.append)
-        with pytest.raises(anyreel.UnsupportedError, match="only SDPA computes"):
-            module(*inputs, **options)
+
+
+def pixel_pipeline(kind, scheduler, **unet):
+    torch.manual_seed(0)
+    levels = {"down_block_types": ("AttnDownBlock2D",), "up_block_types": ("AttnUpBlock2D",), "layers_per_block": 1}
+    model = diffusers.UNet2DModel(sample_size=8, block_out_channels=(16,), norm_num_groups=4, **levels | unet)
+    return kind(model, scheduler)
+
+
+def test_a_pixel_model_stays_in_float32_on_a_bfloat16_device_but_can_be_told_otherwise(tmp_path, monkeypatch):
+    pixel_pipeline(diffusers.DDPMPipeline, diffusers.DDPMScheduler()).save_pretrained(tmp_path)
+    limited_device(monkeypatch, bf16=True)
+    for dtype, used in (("auto", "float32"), ("bf16", "bfloat16")):
+        result = anyreel.Generator(tmp_path, dtype=dtype).generate(num_inference_steps=2)
+        assert (result.report["execution"]["dtype"], result.frames.shape) == (used, (1, 1, 8, 8, 3))
+
+
+def test_a_seed_also_fixes_what_a_pipeline_draws_from_the_global_generator(tmp_path):
+    scheduler = diffusers.CMStochasticIterativeScheduler()
+    pixel_pipeline(diffusers.ConsistencyModelPipeline, scheduler, num_class_embeds=1000).save_pretrained(tmp_path)
+    generator = anyreel.Generator(tmp_path, device="cpu", seed=1)
+    first = generator.generate()
+    torch.rand(1)
+    assert torch.equal(generator.generate().latents, first.latents)
+
+
+def test_the_pipelines_corrections_to_an_old_scheduler_config_are_kept(saved, tmp_path):
+    config = shutil.copytree(saved("sd")[1], tmp_path / "sd") / "scheduler/scheduler_config.json"
+    values = json.loads(config.read_text())
+    config.write_text(json.dumps({name: values[name] for name in values.keys() - {"steps_offset", "clip_sample"}}))
+    with pytest.warns(FutureWarning):
+        result = anyreel.Generator(tmp_path / "sd", device="cpu", dtype="fp32").generate(PROMPT, seed=5, **IMAGE)
+    assert_parity(result, *run_stock(saved("sd")[0], 5, prompt=PROMPT, **IMAGE))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "warning"),
+    [
+        ("flux", {"negative_prompt": "red"}, "true_cfg_scale is 1 or less"),
+        ("flux", {"guidance_scale": 9}, "guidance_scale has no effect"),
+        ("sd", {"negative_prompt": "red", "guidance_scale": 1}, "guidance_scale is 1 or less"),
+        ("wan2.2", {}, "does not state its frame rate"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_or_guessed_is_pointed_out(saved, name, settings, warning):
+    (found,) = generator_for(saved, name).plan(PROMPT, **settings)["warnings"]
+    assert warning in found
+
+
+def test_a_failure_inside_the_pipeline_is_explained_but_the_callers_own_passes_through(saved):
+    with pytest.raises(anyreel.GenerationError, match="StableDiffusionPipeline failed with TypeError"):
+        generator_for(saved, "sd").generate(PROMPT, pipeline_options={"eta": "half"})
+    with pytest.raises(ZeroDivisionError):
+        generator_for(saved, "sd").generate(PROMPT, on_progress=lambda update: 1 / (update.stage != "denoise"))
+
+
+def test_a_transformer_survives_large_activations_on_a_card_without_bfloat16(tmp_path, monkeypatch):
+    stock = small_models.flux_pipeline()
+    with torch.no_grad():
+        feed_forward = stock.transformer.transformer_blocks[0].ff.net
+        for layer in (feed_forward[0].proj, feed_forward[2]):
+            layer.weight.mul_(4000)
+    stock.save_pretrained(tmp_path)
+    latents, _ = run_stock(stock, 5, prompt=PROMPT, **IMAGE)
+    limited_device(monkeypatch, bf16=False, fp16=True)
+    result = anyreel.Generator(tmp_path).generate(PROMPT, seed=5, **IMAGE)
+    assert result.report["attention"]["ran"][0]["dtype"] == "float16"
+    assert relative_error(result.latents, latents) < 1e-2
+    monkeypatch.setattr("anyreel.families.generic.preparing.widen_linears", lambda module: None)
+    monkeypatch.setattr("anyreel.families.generic.preparing._cast_latents", lambda *_: None)
+    with pytest.raises(anyreel.GenerationError, match="NaN or infinity"):
+        anyreel.Generator(tmp_path).generate(PROMPT, seed=5, **IMAGE)
 
 
 @pytest.mark.hub

@@ -68,6 +68,12 @@ def test_parity_with_an_euler_scheduler(tmp_path):
     assert_parity(generate(tmp_path), *run_stock(stock, 7, prompt=PROMPT, **WAN_REQUEST))
 
 
+def test_a_stochastic_scheduler_follows_the_seed(tmp_path):
+    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "algorithm_type": "sde-dpmsolver++"}
+    wan_pipeline(scheduler=diffusers.DPMSolverMultistepScheduler(**flow)).save_pretrained(tmp_path)
+    assert torch.equal(generate(tmp_path).latents, generate(tmp_path).latents)
+
+
 def break_rotary(monkeypatch):
     rotate = attention.rotate
     monkeypatch.setattr(attention, "rotate", lambda x, cos, sin: rotate(x, cos, -sin))

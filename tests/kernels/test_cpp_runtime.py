@@ -66,7 +66,10 @@ def test_auto_takes_large_problems():
     assert choice.variant in load_library().supported
 
 
-@pytest.mark.parametrize(("change", "reason"), [({"queries": 8}, "queries"), ({"keys": 8}, "keys")])
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [({"queries": 8}, "queries"), ({"keys": 8}, "keys"), ({"queries": 77, "keys": 77}, "products")],
+)
 def test_auto_leaves_thin_problems_to_sdpa_unless_they_are_sparse(change, reason):
     choice = select_kernel(WAN._replace(**change))
     assert choice.name == "sdpa"

@@ -61,6 +61,14 @@ def test_rocm_leaves_the_default_stream_in_order_and_keeps_the_current_device(ma
     assert machine.runtime.streams[0].stream_id != 0
 
 
+@pytest.mark.parametrize("name", ["cuda", "rocm", "xpu"])
+def test_a_scoped_activation_gives_the_callers_device_back(machine, name):
+    _, second = machine.install(name).devices()
+    with second.activated():
+        assert machine.runtime.current == 1
+    assert machine.runtime.current == 0
+
+
 def test_cuda_stays_on_the_default_stream(machine):
     assert machine.install("cuda").devices()[0].current_stream().stream_id == 0
 

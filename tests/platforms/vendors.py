@@ -93,6 +93,9 @@ class _Streams(_Module):
         self._runtime.card(device, context=True)
         self._runtime.current = device
 
+    def current_device(self):
+        return self._runtime.current
+
     def mem_get_info(self, device=None):
         card = self._runtime.card(device, context=True)
         return card.free, card.total

@@ -78,6 +78,13 @@ def test_text_that_looks_like_something_else_stays_text(tmp_path):
     assert given.values == {"revision": "0123456", "prompt": "1e3", "negative_prompt": "no", "model": "2024-01-02"}
 
 
+def test_a_prompt_cut_by_a_yaml_comment_is_pointed_out(tmp_path, caplog):
+    from_file(config(tmp_path, "prompt: a fox  # the usual one"))
+    assert not caplog.messages
+    assert from_file(config(tmp_path, "prompt: the #1 fox")).values == {"prompt": "the"}
+    assert "Put the text in quotes" in caplog.text
+
+
 def test_python_objects_are_taken_for_their_names():
     given = Given.of({"dtype": torch.bfloat16, "device": torch.device("cpu"), "model": Path("wan")}, "argument")
     assert given.parse(EngineSettings) == EngineSettings(dtype="bfloat16", device="cpu", model="wan")
@@ -87,6 +94,8 @@ def test_python_objects_are_taken_for_their_names():
     ("text", "message"),
     [
         ("num_frame: 5", "Unknown setting 'num_frame' .*run.yaml.* Did you mean 'num_frames'"),
+        ("output: fox.mp4", "give it as -o"),
+        ("prompt: Scene: a fox", "single quotes"),
         ("steps: 5", "Did you mean 'num_inference_steps'"),
         ("width: 1\nwidth: 2", "line 2"),
         ("num-frames: 1\nnum_frames: 2", "set twice"),

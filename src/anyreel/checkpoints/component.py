@@ -53,6 +53,10 @@ class Component:
         return self.weights is not None
 
     @property
+    def is_autoencoder(self) -> bool:
+        return self.name.rpartition("_")[2] in ("vae", "vqvae", "movq")
+
+    @property
     def weight_files(self) -> dict[str, int]:
         """The size of each weight file, by its path in the checkpoint."""
         return self.weights.files if self.weights else {}

@@ -19,8 +19,6 @@ from anyreel.checkpoints.source import Progress
 from anyreel.checkpoints.tensors import TensorReader
 from anyreel.errors import CheckpointError, UnsupportedError
 
-_AUTOENCODERS = ("vae", "vqvae", "movq")
-
 
 def load_component(component: Component) -> Any:
     """A tokenizer, scheduler or processor."""
@@ -62,10 +60,9 @@ def load_pipeline(
         if on_progress is not None:
             on_progress(done, total)
         if component.has_weights:
-            is_autoencoder = component.name.rpartition("_")[2] in _AUTOENCODERS
             model = None if load_instead is None else load_instead(component)
             if model is None:
-                model = _load_stock_model(component, vae_dtype if is_autoencoder else dtype)
+                model = _load_stock_model(component, vae_dtype if component.is_autoencoder else dtype)
             arguments[component.name] = model
         else:
             arguments[component.name] = load_component(component)

@@ -6,14 +6,15 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from anyreel.cli import display
+from anyreel.cli.one_run import generate_to
 from anyreel.cli.prompt_file import Prompt
 from anyreel.cli.report_file import ReportFile
 from anyreel.engine.result import recorded_settings
 from anyreel.engine.runner import REPORT_VERSION
-from anyreel.errors import AnyreelError, CheckpointError, GenerationError
+from anyreel.errors import AnyreelError, CheckpointError, GenerationError, OutputError
 from anyreel.generator import Generator
 from anyreel.media import plan_output, read_metadata
+from anyreel.settings import FIELDS
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 def run_batch(generator: Generator, prompts: list[Prompt], arguments: argparse.Namespace, report: ReportFile) -> int:
     # Every prompt is planned first, so that a mistake stops the batch before it starts and not an hour in.
     finished = {prompt: _finished_files(generator, prompt, arguments) for prompt in prompts}
+    # Whatever still stands in the way is part of an unfinished set with these same settings.
+    replacing = argparse.Namespace(**vars(arguments) | {"overwrite": True})
     earlier = {tuple(run.get("paths", ())): run.get("report") for run in report.earlier.get("runs", ())}
     runs: list[dict[str, Any]] = []
     for number, prompt in enumerate(prompts, 1):
@@ -30,7 +33,7 @@ def run_batch(generator: Generator, prompts: list[Prompt], arguments: argparse.N
             outcome = {"status": "skipped", "paths": paths, "report": earlier.get(tuple(paths))}
         else:
             logger.info("[%d/%d] %s", number, len(prompts), prompt.text)
-            outcome = _generate(generator, prompt, arguments)
+            outcome = _generate(generator, prompt, replacing)
         runs.append({"line": prompt.line, "prompt": prompt.text} | outcome)
         if outcome["status"] != "skipped" or number == len(prompts):
             report.write({"version": REPORT_VERSION, "runs": runs})
@@ -55,28 +58,34 @@ def _finished_files(generator: Generator, prompt: Prompt, arguments: argparse.Na
         "grid": arguments.grid,
     }
     paths = plan_output(prompt.output(arguments.output), overwrite=True, **shape).paths
-    any_seed = {"seed": None} if plan["settings"]["seed"]["source"] == "random" else {}
-    if all(path.exists() and (read_metadata(path) or {}) | any_seed == wanted | any_seed for path in paths):
-        return paths
-    plan_output(prompt.output(arguments.output), overwrite=arguments.overwrite, **shape)
-    return []
+    ignored = {"seed"} if plan["settings"]["seed"]["source"] == "random" else set()
+    existing = [path for path in paths if path.exists()]
+    for path in existing:
+        if difference := _difference(read_metadata(path), wanted, ignored):
+            if arguments.overwrite:
+                return []
+            raise OutputError(f"{path} exists, but {difference}. Choose another name, or pass --overwrite.")
+    return paths if existing == paths else []
+
+
+def _difference(made: dict[str, Any] | None, wanted: dict[str, Any], ignored: set[str]) -> str | None:
+    """How a file's settings differ from those wanted. One that the file does not record had its default."""
+    if made is None:
+        return "anyreel did not make it"
+    for name in sorted(FIELDS.keys() - ignored):
+        was, now = (settings.get(name, FIELDS[name].default) for settings in (made, wanted))
+        if was != now and not (name == "model" and Path(was or "").resolve() == Path(now).resolve()):
+            return f"it was made with {name} {was!r}, not {now!r}"
+    return None
 
 
 def _generate(generator: Generator, prompt: Prompt, arguments: argparse.Namespace) -> dict[str, Any]:
     try:
-        with display.showing_progress() as show:
-            result = generator.generate(
-                prompt.text,
-                output=prompt.output(arguments.output),
-                grid=arguments.grid,
-                overwrite=arguments.overwrite,
-                on_progress=show,
-            )
+        result = generate_to(generator, prompt.text, prompt.output(arguments.output), arguments)
     except CheckpointError:
         raise  # No prompt would fare better.
     except Exception as error:
         expected = isinstance(error, AnyreelError | GenerationError)
         logger.error("Line %d failed: %s", prompt.line, error, exc_info=not expected)
         return {"status": "failed", "error": str(error)}
-    display.show_result(result.report, result.paths)
     return {"status": "done", "paths": [str(path) for path in result.paths], "report": result.report}

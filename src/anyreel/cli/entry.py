@@ -1,6 +1,7 @@
 """Runs a subcommand and turns what goes wrong into a message and an exit code."""
 
 import argparse
+import io
 import logging
 import signal
 import sys
@@ -14,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # File names hold any script; a redirect on Windows does not.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     with display.logs_on_stderr():
         previous = signal.signal(signal.SIGTERM, _terminate)
         try:

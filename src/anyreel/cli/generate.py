@@ -23,6 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
         prompts = read_prompts(arguments.prompt_file)
 
     import_torch()
+    from anyreel.cli.one_run import generate_to
     from anyreel.cli.report_file import ReportFile
     from anyreel.generator import Generator
 
@@ -32,10 +33,5 @@ def run(arguments: argparse.Namespace) -> int:
         from anyreel.cli.batch import run_batch
 
         return run_batch(generator, prompts, arguments, report_file)
-    with display.showing_progress() as show:
-        result = generator.generate(
-            output=arguments.output, grid=arguments.grid, overwrite=arguments.overwrite, on_progress=show
-        )
-    display.show_result(result.report, result.paths)
-    report_file.write(result.report)
+    report_file.write(generate_to(generator, None, arguments.output, arguments).report)
     return 0

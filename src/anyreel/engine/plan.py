@@ -66,10 +66,12 @@ def plan_execution(family: Family, settings: EngineSettings, device: Device) -> 
     speedups = Speedups.from_settings(settings)
     device.check(family.name, speedups.quantize)
     reasons = {"device": reason} if settings.device == "auto" and (reason := fallback_reason()) else {}
-    if settings.dtype == "auto":
-        dtype, reasons["dtype"] = device.fastest_dtype()
-    else:
+    if settings.dtype != "auto":
         dtype = getattr(torch, settings.dtype)
+    elif family.float32_reason:
+        dtype, reasons["dtype"] = torch.float32, family.float32_reason
+    else:
+        dtype, reasons["dtype"] = device.fastest_dtype()
     if settings.vae_dtype != "auto":
         vae_dtype = getattr(torch, settings.vae_dtype)
     else:
@@ -77,9 +79,11 @@ def plan_execution(family: Family, settings: EngineSettings, device: Device) -> 
 
     weight_bytes = plan_linears(device, dtype, speedups.quantize).bytes_per_weight
     sizes = {
-        name: int(component.parameter_count * (vae_dtype.itemsize if name == "vae" else weight_bytes))
+        name: int(component.parameter_count * (vae_dtype.itemsize if component.is_autoencoder else weight_bytes))
         for name, component in family.checkpoint.components.items()
     }
+    if family.streams_text_encoder and dtype == torch.float16 and speedups.quantize is None:
+        sizes["text_encoder"] *= 2  # It runs in float32.
     memory = device.memory()
     stream = family.streams_text_encoder and sum(sizes.values()) > _SHARE_FOR_RESIDENT_WEIGHTS * memory.available
     if stream:

@@ -42,6 +42,7 @@ class RunMonitor:
         self.stage: str | None = None
         self._stage_started = self._last_update = 0.0
         self._trace = ExitStack()
+        self.callback_error: BaseException | None = None
 
     def __enter__(self) -> None:
         self._stage_started = time.perf_counter()
@@ -65,7 +66,12 @@ class RunMonitor:
         if self._on_progress is not None and (milestone or now - self._last_update >= _SECONDS_BETWEEN_UPDATES):
             self._last_update = now
             elapsed = self.seconds[stage] + now - self._stage_started
-            self._on_progress(Progress(stage, done, total, elapsed, elapsed * (total - done) / done if done else None))
+            remaining = elapsed * (total - done) / done if done else None
+            try:
+                self._on_progress(Progress(stage, done, total, elapsed, remaining))
+            except Exception as error:
+                self.callback_error = error
+                raise
 
     def _end_stage(self) -> None:
         self._device.synchronize()

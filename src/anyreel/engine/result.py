@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from anyreel.errors import OutputError
 from anyreel.media import OutputPlan, plan_output
+from anyreel.settings import DEFAULT_FPS
 
 # They say where things are on one machine, not what was made.
 _NOT_RECORDED = ("cache_dir", "device")
@@ -32,7 +34,11 @@ class Result:
 
     def _write(self, target: OutputPlan) -> list[Path]:
         settings = recorded_settings(self.report)
-        self.paths = target.write(self.frames, fps=settings.get("fps", 1), metadata=settings)
+        try:
+            self.paths = target.write(self.frames, fps=settings.get("fps", DEFAULT_FPS), metadata=settings)
+        except OutputError as error:
+            error.result = self
+            raise
         return self.paths
 
 

@@ -30,9 +30,8 @@ class Runner:
             monitor.warn(warning)
         if plan.sources["seed"] == "random":
             logger.info("Seed: %d", plan.request.seed)
-        device.activate()
-        device.reset_peak_memory()
-        with monitor, platforms.limit_threads() as threads, kernels.recording() as usage:
+        with device.activated(), monitor, platforms.limit_threads() as threads, kernels.recording() as usage:
+            device.reset_peak_memory()
             try:
                 stages = self._load(monitor)
                 # With TF32 on, float32 would not be exact.

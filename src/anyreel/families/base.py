@@ -46,6 +46,8 @@ class Sample:
 class Monitor(Protocol):
     """The engine's view into a run."""
 
+    callback_error: BaseException | None  # raised by the caller's `on_progress`, and so theirs to catch
+
     def advance(self, stage: str, done: float, total: int) -> None:
         """Say where the run is. Raises if the caller has cancelled it."""
 
@@ -66,6 +68,8 @@ class Family(ABC):
     name: str
     #: Whether the text encoder can stay on disk and visit the device a layer at a time.
     streams_text_encoder = False
+    #: Why `auto` must choose float32 for this model, if it must.
+    float32_reason: str | None = None
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

@@ -51,7 +51,7 @@ def speed_up(
     if wan.fits(denoiser):
         replaced = wan.install(denoiser, speedups.attention, attention_dtype)
     else:
-        intercept_sdpa(denoiser, speedups.attention, warn)
+        intercept_sdpa(denoiser, speedups.attention, warn, attention_dtype)
         replaced = ["SDPA calls"]
     compile_blocks(denoiser, device if speedups.compile else None)
     cache_steps(denoiser, speedups.step_cache, scheduler)

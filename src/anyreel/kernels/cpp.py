@@ -20,6 +20,8 @@ _VARIABLE = "ANYREEL_CPU_ISA"
 
 # The queries and keys from which this kernel beats SDPA, measured on AVX2. In bfloat16 SDPA has to convert too.
 _CROSSOVER = {"float32": (64, 32), "bfloat16": (16, 1)}
+# Below this, about half a millisecond of work, the fixed cost of a call outweighs the gain in float32.
+_LEAST_FLOPS = 50_000_000
 
 
 def choose_isa(library: Library, forced: str | None = None) -> str:
@@ -88,6 +90,9 @@ class CppKernel(Kernel):
             return f"fewer than {min_queries} queries do not repay packing the keys"
         if problem.keys < min_keys:
             return f"fewer than {min_keys} keys do not repay packing the queries"
+        flops = 4 * problem.batch * problem.heads * problem.queries * problem.keys * problem.head_dim
+        if problem.dtype == "float32" and flops < _LEAST_FLOPS:
+            return "so few products do not repay setting up the call"
         return None
 
     def run(

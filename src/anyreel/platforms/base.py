@@ -251,6 +251,10 @@ class Platform:
     def empty_cache(self) -> None:
         self.module.empty_cache()
 
+    def active_index(self) -> int | None:
+        """The calling thread's current device, where the platform has that notion."""
+        return cast(int, self.module.current_device()) if hasattr(self.module, "current_device") else None
+
     def activate(self, index: int) -> None:
         self.module.set_device(index)
 

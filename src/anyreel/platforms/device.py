@@ -105,6 +105,17 @@ class Device:
         """Make this the calling thread's current device."""
         self.platform.activate(self.index)
 
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        """`activate` for the code inside. Afterwards, the device that was current before is so again."""
+        previous = self.platform.active_index() if len(self.platform.devices()) > 1 else None
+        self.activate()
+        try:
+            yield
+        finally:
+            if previous is not None and previous != self.index:
+                self.platform.activate(previous)
+
     def synchronize(self) -> None:
         self.platform.synchronize(self.index)
 

@@ -57,6 +57,9 @@ class HpuPlatform(Platform):
     def empty_cache(self) -> None:
         """The process holds the card's whole pool until it ends."""
 
+    def active_index(self) -> None:
+        """A process keeps its one card, so there is none to go back to."""
+
     def activate(self, index: int) -> None:
         self._claim(index)
         if index != self._card:

@@ -10,7 +10,7 @@ from anyreel.checkpoints import Checkpoint
 from anyreel.errors import SettingsError, UnsupportedError, suggest
 from anyreel.families.base import Execution, Family, Monitor, Stages
 from anyreel.families.generic.sizes import size_rules
-from anyreel.settings import Request
+from anyreel.settings import DEFAULT_FPS, Request
 
 # Our settings, and the parameter names that pipelines have for each.
 _PARAMETERS = {
@@ -33,7 +33,6 @@ _DRIVEN_BY_US = {
 }
 # These default `image` to None and then fail without one.
 _NEEDS_IMAGE = re.compile(r"Img2Img|ImageToImage|ImageToVideo|I2V|Inpaint|Upscale|Pix2Pix")
-_DEFAULT_FPS = 16
 
 
 class GenericFamily(Family):
@@ -47,6 +46,8 @@ class GenericFamily(Family):
             raise UnsupportedError(
                 f"{checkpoint.pipeline_class} does not make pictures from a seed. anyreel runs image and video models."
             )
+        if not any(component.is_autoencoder for component in checkpoint.components.values()):
+            self.float32_reason = "this pipeline samples pixels in the model's own dtype, so rounding would add up"
         self.names = {
             setting: name for setting, names in _PARAMETERS.items() for name in names if name in self.parameters
         }
@@ -54,7 +55,7 @@ class GenericFamily(Family):
     @cached_property
     def shift_option(self) -> str | None:
         """The scheduler's name for `flow_shift`, if it has a fixed one."""
-        config = self.checkpoint.components["scheduler"].config if "scheduler" in self.checkpoint.components else {}
+        config = self._config("scheduler")
         if config.get("use_dynamic_shifting"):
             return None
         return "flow_shift" if config.get("use_flow_sigmas") else "shift" if "shift" in config else None
@@ -65,9 +66,9 @@ class GenericFamily(Family):
             for setting, name in self.names.items()
         }
         if "num_frames" in defaults:
-            defaults["fps"] = defaults.get("fps") or _DEFAULT_FPS
+            defaults.setdefault("fps", None)
         if self.shift_option:
-            defaults["flow_shift"] = self.checkpoint.components["scheduler"].config.get(self.shift_option)
+            defaults["flow_shift"] = self._config("scheduler").get(self.shift_option)
         return defaults
 
     def check(self, request: Request) -> list[str]:
@@ -85,22 +86,48 @@ class GenericFamily(Family):
             if required and name not in reserved and name not in request.pipeline_options:
                 raise SettingsError(f"{pipeline} needs {name}. Pass it in pipeline_options.")
         defaults = self.defaults()
-        for name, rule in size_rules(self.checkpoint).items():
+        if isinstance(request.pipeline_options.get("image"), str):
+            raise SettingsError("pipeline_options.image takes a picture, not a path. Pass a PIL image from Python.")
+        # A pipeline that bins sizes makes the nearest one that it can, and resizes the result.
+        for name, rule in (
+            {} if self._option(request, "use_resolution_binning") else size_rules(self.checkpoint)
+        ).items():
             # The rule is inferred, so it is trusted only if the pipeline's own default obeys it.
             if name in defaults and (defaults[name] is None or rule.allows(defaults[name])):
                 rule.check(name, getattr(request, name))
         self._check_steps(request)
-        return []
+        return self._without_effect(request, defaults)
 
     def _check_steps(self, request: Request) -> None:
-        scheduler = self.checkpoint.components.get("scheduler")
-        limit = scheduler.config.get("num_train_timesteps", 0) if scheduler else 0
+        config = self._config("scheduler")
+        limit = config.get("num_train_timesteps", 0) - config.get("steps_offset", 0)
         # Continuous-time schedulers set it to 1.
         if 1 < limit < (request.num_inference_steps or 0):
             raise SettingsError(
-                f"This model has {limit} noise levels, so it cannot take {request.num_inference_steps} steps. "
+                f"This model's scheduler cannot take {request.num_inference_steps} steps. "
                 f"Use num_inference_steps {limit} or fewer."
             )
+
+    def _without_effect(self, request: Request, defaults: dict[str, Any]) -> list[str]:
+        notes = []
+        # In these pipelines `guidance_scale` is an input of the model, and `true_cfg_scale` is the usual guidance.
+        embedded = "true_cfg_scale" in self.parameters
+        guidance = self._option(request, "true_cfg_scale") if embedded else request.guidance_scale
+        if request.negative_prompt and isinstance(guidance, int | float) and guidance <= 1:
+            setting = "pipeline_options.true_cfg_scale" if embedded else "guidance_scale"
+            notes.append(f"negative_prompt has no effect, because {setting} is 1 or less.")
+        ignored = embedded and self._config("transformer").get("guidance_embeds") is False
+        if ignored and request.guidance_scale != defaults.get("guidance_scale"):
+            notes.append("guidance_scale has no effect on this model. Use pipeline_options.true_cfg_scale.")
+        if "num_frames" in defaults and request.fps is None:
+            notes.append(f"This pipeline does not state its frame rate, so files are saved at {DEFAULT_FPS}. Set fps.")
+        return notes
+
+    def _option(self, request: Request, name: str) -> Any:
+        return request.pipeline_options.get(name, self.parameters[name].default) if name in self.parameters else None
+
+    def _config(self, component: str) -> dict[str, Any]:
+        return self.checkpoint.components[component].config if component in self.checkpoint.components else {}
 
     def arguments(self, request: Request) -> dict[str, Any]:
         """The request in the pipeline's own words."""

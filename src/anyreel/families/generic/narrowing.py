@@ -1,4 +1,4 @@
-"""Keeps a pipeline that we do not control within the number types that its device has."""
+"""Keeps a pipeline that we do not control within the number types that its device, and NumPy, have."""
 
 from typing import Any
 
@@ -27,6 +27,15 @@ class WithinDeviceTypes(TorchFunctionMode):
             func = torch.Tensor.float if func is torch.Tensor.double else func
             args = [_narrow(value) for value in args]
             kwargs = {name: _narrow(value) for name, value in (kwargs or {}).items()}
+        return func(*args, **(kwargs or {}))
+
+
+class WithinNumpyTypes(TorchFunctionMode):
+    """The oldest pipelines hand their pictures to NumPy as they are, and it has no bfloat16."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.numpy and args[0].dtype == torch.bfloat16:
+            args = (args[0].float(), *args[1:])
         return func(*args, **(kwargs or {}))
 
 

@@ -9,31 +9,36 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from anyreel.attention import attend
-from anyreel.errors import UnsupportedError
 from anyreel.families.attention_setup import AttentionSetup
 from anyreel.optimize.hooks import Hook, ensure_hook
 
 
-def intercept_sdpa(denoiser: nn.Module, setup: AttentionSetup, warn: Callable[[str], None]) -> None:
-    """A second call replaces what the first one did. `warn` hears of calls that only SDPA can compute."""
+def intercept_sdpa(
+    denoiser: nn.Module, setup: AttentionSetup, warn: Callable[[str], None], dtype: torch.dtype | None = None
+) -> None:
+    """A second call replaces what the first one did. `warn` hears of calls that only SDPA can compute.
+
+    `dtype` is attention's own, where it is narrower than that of the activations around it.
+    """
     hook = ensure_hook(denoiser, _Intercepting)
-    hook.setup, hook.warn = setup, warn
+    hook.setup, hook.warn, hook.dtype = setup, warn, dtype
 
 
 class _Intercepting(Hook):
     setup: AttentionSetup
     warn: Callable[[str], None]
+    dtype: torch.dtype | None
 
     def around(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Many models bypass Diffusers' attention dispatcher, but all of them end in this one torch function.
-        with _Redirect(self.setup, self.warn):
+        with _Redirect(self.setup, self.warn, self.dtype):
             return self.inner(*args, **kwargs)
 
 
 class _Redirect(TorchFunctionMode):
-    def __init__(self, setup: AttentionSetup, warn: Callable[[str], None]) -> None:
+    def __init__(self, setup: AttentionSetup, warn: Callable[[str], None], dtype: torch.dtype | None) -> None:
         super().__init__()
-        self.setup, self.cross_kernel, self.warn = setup, setup.cross_kernel, warn
+        self.setup, self.cross_kernel, self.warn, self.dtype = setup, setup.cross_kernel, warn, dtype
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is scaled_dot_product_attention:
@@ -55,11 +60,6 @@ class _Redirect(TorchFunctionMode):
     ) -> Tensor:
         setup = self.setup
         if obstacle := _obstacle(query, key, value, attn_mask, dropout_p, is_causal):
-            if (setup.kernel, setup.precision) not in (("auto", "native"), ("sdpa", "native")):
-                raise UnsupportedError(
-                    f"This model's attention {obstacle}, which only SDPA computes. "
-                    "Leave attention_kernel and attention_precision out."
-                )
             self.warn(f"Some of this model's attention {obstacle}; those calls stay on SDPA.")
             return scaled_dot_product_attention(
                 query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -68,10 +68,12 @@ class _Redirect(TorchFunctionMode):
             key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
         if torch.is_autocast_enabled(query.device.type):
             query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+        wide = query.dtype
+        query, key, value = (x.to(self.dtype or wide) for x in (query, key, value))
         per_key = None if attn_mask is None else _as_4d(attn_mask)[:, :, 0].expand(-1, -1, key.shape[2])
         is_mask = per_key is not None and per_key.dtype == torch.bool
         is_self = query.shape[2] == key.shape[2]
-        return attend(
+        attended = attend(
             query.transpose(1, 2),
             key.transpose(1, 2),
             value.transpose(1, 2),
@@ -80,7 +82,8 @@ class _Redirect(TorchFunctionMode):
             key_bias=None if is_mask else per_key,
             kernel=setup.kernel if is_self else self.cross_kernel,
             precision=setup.precision if is_self else "native",
-        ).transpose(1, 2)
+        )
+        return attended.transpose(1, 2).to(wide)
 
 
 def _obstacle(

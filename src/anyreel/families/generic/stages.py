@@ -3,22 +3,21 @@
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from anyreel.checkpoints import Component, load_pipeline
-from anyreel.errors import GenerationError, SettingsError, UnsupportedError
+from anyreel.errors import AnyreelError, GenerationError, SettingsError, UnsupportedError
 from anyreel.families.base import Execution, Monitor, Sample, to_pixels
-from anyreel.families.denoisers import Outcomes, find_denoisers, is_denoiser, speed_up, speed_up_decoder
-from anyreel.families.generic.narrowing import WithinDeviceTypes
+from anyreel.families.denoisers import Outcomes, find_denoisers
+from anyreel.families.generic.narrowing import WithinDeviceTypes, WithinNumpyTypes
+from anyreel.families.generic.preparing import prepare_pipeline
 from anyreel.families.generic.watching import StepWatcher, watch_truncation, wrapped
+from anyreel.families.schedulers import fresh_scheduler
 from anyreel.media import allocate_frames
-from anyreel.optimize.linears import load_with_linears
-from anyreel.optimize.quantize import convert_linears
+from anyreel.platforms import is_out_of_memory
 from anyreel.settings import Request
 
 if TYPE_CHECKING:
@@ -31,28 +30,14 @@ _BATCH = 16
 class PipelineStages:
     def __init__(self, family: "GenericFamily", execution: Execution, monitor: Monitor) -> None:
         self.family, self.device, self.monitor = family, execution.device, monitor
-        self.pipeline = load_pipeline(
+        self.pipeline = prepare_pipeline(
             family.checkpoint,
-            dtype=execution.dtype,
-            vae_dtype=execution.vae_dtype,
-            load_instead=partial(_load_quantized, execution),
+            execution,
             on_progress=lambda done, total: monitor.advance("load", done, total),
+            warn=lambda message: self.monitor.warn(message),
         )
-        self.pipeline.set_progress_bar_config(disable=True)
-        for component in self.pipeline.components.values():
-            if isinstance(component, nn.Module):
-                component._apply(self.device.put)
         self.denoisers, self.speedups = find_denoisers(self.pipeline), execution.speedups
-        for denoiser in self.denoisers.values():
-            convert_linears(denoiser, None)
-            speed_up(
-                denoiser,
-                self.speedups,
-                self.device,
-                scheduler=lambda: self.pipeline.scheduler,
-                warn=lambda message: self.monitor.warn(message),
-            )
-        speed_up_decoder(self.pipeline)
+        self.uses_bfloat16 = torch.bfloat16 in (execution.dtype, execution.vae_dtype)
         self.scheduler = getattr(self.pipeline, "scheduler", None)
 
     def __call__(self, request: Request, monitor: Monitor) -> Sample:
@@ -66,16 +51,17 @@ class PipelineStages:
             steps = StepWatcher(monitor, call, len(starts))
             pictures = _pictures(self._call(request, seeds, steps), monitor)
             outcomes.end_loop()
+            each = len(pictures) // len(seeds)  # A list among the pipeline's options can ask for several.
             if frames is None:
-                frames = allocate_frames((request.num_outputs, *pictures.shape[1:]))
-            for output, clip in enumerate(pictures, start):
+                frames = allocate_frames((request.num_outputs * each, *pictures.shape[1:]))
+            for output, clip in enumerate(pictures, start * each):
                 for index, picture in enumerate(clip):
                     monitor.check_finite(picture, f"decoded frame {index + 1}")
                     frames[output, index] = to_pixels(picture)
             length = pictures.shape[1]
             monitor.advance("decode", (start + len(seeds)) * length, request.num_outputs * length)
             if steps.latents is not None:
-                latents.append(steps.latents.cpu())
+                latents.append(steps.latents[: len(pictures)].cpu())  # Some step both guidance branches.
         assert frames is not None
         for name, made in zip(("num_frames", "height", "width"), frames.shape[1:], strict=False):
             if (asked := getattr(request, name)) not in (None, made):
@@ -95,33 +81,46 @@ class PipelineStages:
             with self.device.platform.without_convolution_search():
                 return _in_own_dtype(method, vae, *args, **kwargs)
 
+        def begin_denoising(*_: object) -> None:
+            if not steps.begun:
+                if "prompt" in arguments:
+                    monitor.advance("encode", steps.call + 1, steps.calls)
+                steps.tell(pipeline.scheduler)
+
         with ExitStack() as watches:
             if self.scheduler is not None:
-                shift = {self.family.shift_option: request.flow_shift} if self.family.shift_option else {}
-                pipeline.scheduler = type(self.scheduler).from_config(self.scheduler.config, **shift)
+                pipeline.scheduler = fresh_scheduler(self.scheduler, self.family.shift_option, request.flow_shift)
                 watches.enter_context(wrapped(pipeline.scheduler, "step", steps))
                 for denoiser in self.denoisers.values():
-                    watches.enter_context(denoiser.register_forward_pre_hook(lambda *_: steps.tell(pipeline.scheduler)))
-            for name, component in pipeline.components.items():
-                if component is not None and "tokenizer" in name and not isinstance(component, nn.Module):
-                    watches.enter_context(wrapped(component, "__call__", watch_truncation(monitor)))
-                elif name == "vae" and hasattr(component, "decode"):
-                    watches.enter_context(wrapped(component, "decode", decode))
-                    watches.enter_context(wrapped(component, "encode", _in_own_dtype))
+                    watches.enter_context(denoiser.register_forward_pre_hook(begin_denoising))
+            for name, component in self.family.checkpoint.components.items():
+                part = getattr(pipeline, name, None)
+                if part is not None and "tokenizer" in name and not component.has_weights:
+                    watches.enter_context(wrapped(part, "__call__", watch_truncation(monitor)))
+                elif component.is_autoencoder and hasattr(part, "decode"):
+                    watches.enter_context(wrapped(part, "decode", decode))
+                    watches.enter_context(wrapped(part, "encode", _in_own_dtype))
             if inspect.isfunction(inspect.getattr_static(pipeline, "check_inputs", None)):
                 watches.enter_context(wrapped(pipeline, "check_inputs", _as_settings_error))
             if not (self.device.supports.float64 and self.device.supports.complex):
                 watches.enter_context(WithinDeviceTypes(self.device))
+            if self.uses_bfloat16 and not {"image_processor", "video_processor"} & vars(pipeline).keys():
+                watches.enter_context(WithinNumpyTypes())
+            # Some pipelines draw part of their randomness from the global generator.
+            watches.enter_context(torch.random.fork_rng(devices=[]))
+            torch.default_generator.manual_seed(seeds[0])
             if "prompt" in arguments:
                 monitor.advance("encode", steps.call, steps.calls)
-            return pipeline(**arguments)
-
-
-def _load_quantized(execution: Execution, component: Component) -> nn.Module | None:
-    quantize = execution.speedups.quantize
-    if quantize is None or not (is_denoiser(component.name) or component.name.startswith("text_encoder")):
-        return None
-    return load_with_linears(component, device=execution.device, dtype=execution.dtype, quantize=quantize)
+            try:
+                return pipeline(**arguments)
+            except Exception as error:
+                ours = isinstance(error, AnyreelError | GenerationError) or error is monitor.callback_error
+                if ours or is_out_of_memory(error):
+                    raise
+                raise GenerationError(
+                    f"{type(pipeline).__name__} failed with {type(error).__name__}: {error}\n"
+                    "Check the request, and its pipeline_options, against that pipeline's documentation."
+                ) from error
 
 
 def _in_own_dtype(method: Callable[..., Any], vae: Any, *args: Any, **kwargs: Any) -> Any:

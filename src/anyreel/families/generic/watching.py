@@ -39,7 +39,7 @@ class StepWatcher:
         self.latents: torch.Tensor | None = None
         self.steps = 0
         self._first: Any = None
-        self._told: int | None = None
+        self.begun = False
 
     def __call__(self, step: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         result = step(scheduler, *args, **kwargs)
@@ -53,9 +53,8 @@ class StepWatcher:
         return result
 
     def tell(self, scheduler: Any) -> None:
-        if self._told != self.steps:
-            self._told, total = self.steps, self._total(scheduler)
-            self.monitor.advance("denoise", self.call * total + self.steps, self.calls * total)
+        self.begun, total = True, self._total(scheduler)
+        self.monitor.advance("denoise", self.call * total + self.steps, self.calls * total)
 
     def _total(self, scheduler: Any) -> int:
         # Image-to-image begins part of the way through the schedule.
@@ -66,11 +65,11 @@ def watch_truncation(monitor: Monitor) -> Callable[..., Any]:
     """A wrapper for a tokenizer's `__call__`."""
 
     def watch(tokenize: Callable[..., Any], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
-        text = args[0] if args else kwargs.get("text")
+        text = kwargs.get("text", args[0] if args else None)
         if kwargs.get("truncation"):
             limit = kwargs.get("max_length") or tokenizer.model_max_length
             for prompt in [text] if isinstance(text, str) else text or ():
-                if (length := len(tokenize(tokenizer, prompt, verbose=False).input_ids)) > limit:
+                if (length := len(tokenize(tokenizer, text=[prompt], verbose=False).input_ids[0])) > limit:
                     monitor.warn(cut_short(prompt, length, limit))
         return tokenize(tokenizer, *args, **kwargs)
 

@@ -12,6 +12,7 @@ from anyreel.families.attention_setup import AttentionSetup
 from anyreel.families.wan.attention import CrossAttention, SelfAttention
 from anyreel.families.wan.passes import Passes
 from anyreel.optimize.hooks import ensure_hook
+from anyreel.optimize.linears import Groups
 from anyreel.optimize.rows import by_rows
 
 
@@ -21,6 +22,22 @@ def fits(denoiser: Any) -> bool:
         type(processor) in (WanAttnProcessor, SelfAttention, CrossAttention) and processor._parallel_config is None
         for processor in denoiser.attn_processors.values()
     )
+
+
+def fuse_linears(transformer: Any) -> Groups:
+    """The blocks' linear layers, with those that share an input joined. Tells the blocks to expect that."""
+    layers = {
+        name: [name] for name in ("attn1.to_out.0", "attn2.to_q", "attn2.to_out.0", "ffn.net.0.proj", "ffn.net.2")
+    }
+    layers["attn1.to_qkv"] = ["attn1.to_q", "attn1.to_k", "attn1.to_v"]
+    layers["attn2.to_kv"] = ["attn2.to_k", "attn2.to_v"]
+    for block in transformer.blocks:
+        block.attn1.fused_projections = block.attn2.fused_projections = True
+    return {
+        f"blocks.{index}.{name}": [f"blocks.{index}.{source}" for source in sources]
+        for index in range(len(transformer.blocks))
+        for name, sources in layers.items()
+    }
 
 
 def install(transformer: Any, setup: AttentionSetup, attention_dtype: torch.dtype | None = None) -> list[str]:

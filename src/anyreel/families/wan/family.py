@@ -14,7 +14,8 @@ _CLASSES = {
     "text_encoder": "UMT5EncoderModel",
 }
 _DEFAULTS = {"width": 832, "height": 480, "num_frames": 81, "fps": 16, "num_inference_steps": 50, "guidance_scale": 5}
-_DEFAULTS_14B = {"width": 1280, "height": 720, "flow_shift": 5}
+_DEFAULTS_14B = {"width": 1280, "height": 720}
+_CONVERTERS_SHIFT = 3  # Diffusers writes this into every Wan2.1 checkpoint, though the 14B was tuned for 5.
 _OPTIONS = ("max_sequence_length",)
 
 
@@ -47,6 +48,8 @@ class WanFamily(Family):
     def defaults(self) -> dict[str, Any]:
         is_14b = (self.transformer["num_layers"], self.transformer["num_attention_heads"]) == (40, 40)
         shift = {"flow_shift": self.scheduler[self.shift_option]} if self.shift_option else {}
+        if is_14b and shift.get("flow_shift") == _CONVERTERS_SHIFT:
+            shift = {"flow_shift": 5}
         return {"prompt": None, "negative_prompt": ""} | _DEFAULTS | shift | (_DEFAULTS_14B if is_14b else {})
 
     def check(self, request: Request) -> list[str]:

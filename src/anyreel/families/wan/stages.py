@@ -1,5 +1,6 @@
 """A loaded Wan model: encode, denoise, decode."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -8,17 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyreel.checkpoints import Component, load_component, load_model
+from anyreel.checkpoints import load_component, load_model
 from anyreel.families.base import Execution, Monitor, Sample, to_pixels
 from anyreel.families.denoisers import Outcomes, speed_up
 from anyreel.families.loading import LoadProgress
+from anyreel.families.schedulers import fresh_scheduler
 from anyreel.families.wan.attention import TEXT_TOKENS
+from anyreel.families.wan.block import fuse_linears
 from anyreel.families.wan.decoder import Decoder
 from anyreel.families.wan.family import uses_guidance
 from anyreel.families.wan.text import TextEncoder
 from anyreel.media import allocate_frames
 from anyreel.optimize.float16 import widen_linears
-from anyreel.optimize.linears import Groups, load_with_linears
+from anyreel.optimize.linears import load_with_linears
 from anyreel.settings import Request
 
 if TYPE_CHECKING:
@@ -33,7 +36,14 @@ class WanStages:
         checkpoint = family.checkpoint
         progress = LoadProgress(checkpoint, ["text_encoder", "transformer", "vae"], monitor)
         self.text_encoder = TextEncoder(checkpoint, execution, progress)
-        self.transformer = _load_transformer(checkpoint.components["transformer"], execution, progress)
+        self.transformer: Any = load_with_linears(
+            checkpoint.components["transformer"],
+            device=self.device,
+            dtype=execution.dtype,
+            quantize=execution.speedups.quantize,
+            groups=fuse_linears,
+            on_progress=progress.of(checkpoint.components["transformer"]),
+        )
         # Under float16 only the matrix products are that narrow: what lies between them would overflow.
         narrow = execution.dtype == torch.float16
         self.activation_dtype = torch.float32 if narrow else execution.dtype
@@ -46,7 +56,7 @@ class WanStages:
             self.device,
             scheduler=lambda: self.scheduler,
             warn=monitor.warn,
-            attention_dtype=execution.dtype,
+            attention_dtype=torch.float16 if narrow else None,
         )
         vae, place = checkpoint.components["vae"], self.device.torch_device
         stock_vae = load_model(vae, dtype=execution.vae_dtype, device=place, on_progress=progress.of(vae))
@@ -83,15 +93,16 @@ class WanStages:
         place = self.device.torch_device
         # Schedulers use float64 and linear algebra freely, which the smaller backends lack.
         home = place if self.device.supports.float64 else torch.device("cpu")
-        shift = {self.family.shift_option: request.flow_shift} if self.family.shift_option else {}
-        scheduler = self.scheduler = type(self.scheduler).from_config(self.stored_scheduler.config, **shift)
+        scheduler = self.scheduler = fresh_scheduler(
+            self.stored_scheduler, self.family.shift_option, request.flow_shift
+        )
         scheduler.set_timesteps(request.num_inference_steps, device=home)
         scheduler.set_begin_index(0)
         steps = len(scheduler.timesteps)
         # Noise comes from the CPU, so that a seed means the same video on every device.
         generator = torch.Generator().manual_seed(request.seed + output)
         latents = torch.randn((1, *self.family.latent_shape(request)), generator=generator).to(home)
-        noisy_steps = {"generator": generator} if scheduler.config.get("stochastic_sampling") else {}
+        noisy_steps = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
 
         def advance(done: float) -> None:
             monitor.advance("denoise", output * steps + done, request.num_outputs * steps)
@@ -136,28 +147,3 @@ class WanStages:
                 monitor.check_finite(picture, f"decoded frame {index + 1}")
                 frames[output, index] = to_pixels(picture * 0.5 + 0.5)
                 monitor.advance("decode", output * length + index + 1, outputs * length)
-
-
-def _load_transformer(component: Component, execution: Execution, progress: LoadProgress) -> Any:
-    def groups(model: Any) -> Groups:
-        alone = ("attn1.to_out.0", "attn2.to_q", "attn2.to_out.0", "ffn.net.0.proj", "ffn.net.2")
-        layers = {name: [name] for name in alone}
-        layers["attn1.to_qkv"] = ["attn1.to_q", "attn1.to_k", "attn1.to_v"]
-        layers["attn2.to_kv"] = ["attn2.to_k", "attn2.to_v"]
-        return {
-            f"blocks.{index}.{name}": [f"blocks.{index}.{source}" for source in sources]
-            for index in range(len(model.blocks))
-            for name, sources in layers.items()
-        }
-
-    transformer: Any = load_with_linears(
-        component,
-        device=execution.device,
-        dtype=execution.dtype,
-        quantize=execution.speedups.quantize,
-        groups=groups,
-        on_progress=progress.of(component),
-    )
-    for block in transformer.blocks:
-        block.attn1.fused_projections = block.attn2.fused_projections = True
-    return transformer

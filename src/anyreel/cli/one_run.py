@@ -1,0 +1,30 @@
+"""One generation as the command line makes it: with progress, and never losing a finished video."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from anyreel.cli import display
+from anyreel.engine.result import Result
+from anyreel.errors import GenerationError, OutputError
+from anyreel.generator import Generator
+
+
+def generate_to(generator: Generator, prompt: str | None, output: str | Path, arguments: argparse.Namespace) -> Result:
+    try:
+        with display.showing_progress() as show:
+            result = generator.generate(
+                prompt, output=output, grid=arguments.grid, overwrite=arguments.overwrite, on_progress=show
+            )
+    except OutputError as error:
+        if error.result is None:
+            raise
+        try:
+            rescued = error.result.save(
+                Path(tempfile.mkdtemp(prefix="anyreel-"), Path(output).name), grid=arguments.grid
+            )
+        except (OutputError, OSError):
+            raise GenerationError(str(error)) from error
+        raise GenerationError(f"{error} The result was saved as {rescued[0]} instead.") from error
+    display.show_result(result.report, result.paths)
+    return result
