@@ -14,12 +14,12 @@ import torch
 
 from anyreel import AnyreelError, platforms
 from anyreel.media import check_writable, write_text_atomically
-from benchmarks import attention, block, decode, linear, machine, report
+from benchmarks import attention, block, decode, linear, machine, methods, report, stages
 from benchmarks.harness import Comparison
 
 CASES = ("attention", "shapes", "block")
 # Run only when named. Diffusers alone takes minutes for each round of decode.
-SLOW_CASES = ("decode", "linear")
+SLOW_CASES = ("methods", "linear", "text", "decode", "small")
 # Wan's rotary table has this many positions along each axis.
 _LONGEST_GRID_SIDE = 1024
 
@@ -68,9 +68,15 @@ def _compare(case: str, dtype: torch.dtype, options: argparse.Namespace) -> list
         return [decode.decode(options.video, dtype, options.rounds or 1)]
     if case == "linear":
         return list(linear.sweep(dtype, options.rounds or 3))
+    if case == "methods":
+        return [methods.methods(options.grid, options.heads or 12, dtype, options.rounds or 1, options.methods)]
+    if case == "text":
+        return [stages.text(dtype, options.rounds or 3)]
+    if case == "small":
+        return list(stages.small_jobs(dtype, options.rounds or 3))
     if case == "shapes":
         return list(attention.sweep(dtype, options.rounds or 7))
-    return [block.block(options.grid, options.heads or 12, dtype, options.rounds or 2, options.peers)]
+    return [block.block(options.grid, options.heads or 12, dtype, options.rounds or 2, options.peers, options.variants)]
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -80,10 +86,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--grid", type=_grid, default=(21, 30, 52), help="tokens as FRAMESxHEIGHTxWIDTH (default: 21x30x52)")
     add("--video", type=_grid, default=decode.FULL_SIZE, help="for decode, in pixels (default: 17x480x832)")
     add("--tokens", type=_count, help="for attention (default: as many as the grid has)")
-    add("--heads", type=_count, help="default: 2 for attention, 12 for block")
+    add("--heads", type=_count, help="default: 2 for attention, 12 for block and methods")
     add("--rounds", type=_count, help="turns for each contender (default: 3 for attention, 7 for shapes, 2 for block)")
     add("--dtype", nargs="+", choices=("float32", "bfloat16"), default=[], help="default: those native to this CPU")
     add("--peers", nargs="+", choices=block.PEERS, default=list(block.PEERS), help="for block (default: all)")
+    add("--variants", nargs="+", choices=block.VARIANTS, default=[], help="for block: ours, besides the exact one")
+    add("--methods", nargs="+", choices=methods.NAMES, default=methods.NAMES, help="for methods (default: all)")
     add("--json", metavar="FILE", help="also write every figure to this file")
     options = parser.parse_args(arguments)
     # argparse's own `choices` refuses an empty list before Python 3.12.

@@ -62,7 +62,7 @@ SWEEP = (
 def long_attention(tokens: int, heads: int, dtype: torch.dtype, rounds: int) -> Comparison:
     """The C++ kernel on each instruction set that this CPU has. Packing and allocation are timed."""
     sizes = Sizes(1, heads, tokens, tokens, 128)
-    inputs = _inputs(sizes, dtype)
+    inputs = random_inputs(sizes, dtype)
     few = [tensor[:, :_WARM_UP_TOKENS] for tensor in inputs]
     ours = partial(attend, kernel="cpp")
     contenders = []
@@ -82,7 +82,7 @@ def long_attention(tokens: int, heads: int, dtype: torch.dtype, rounds: int) -> 
 def sweep(dtype: torch.dtype, rounds: int) -> Iterator[Comparison]:
     """`auto` on small and odd shapes, its own overhead included."""
     for sizes in SWEEP:
-        inputs = _inputs(sizes, dtype)
+        inputs = random_inputs(sizes, dtype)
         sdpa = partial(_sdpa, *inputs)
         timings = race([_auto(sizes, inputs), Contender("SDPA", sdpa, sdpa)], rounds, dtype)
         yield Comparison(str(sizes), dtype, sizes.flops, True, timings)
@@ -93,7 +93,7 @@ def _auto(sizes: Sizes, inputs: list[torch.Tensor]) -> Contender:
     return Contender("anyreel", run, run, sizes.kernel(inputs[0].dtype))
 
 
-def _inputs(sizes: Sizes, dtype: torch.dtype) -> list[torch.Tensor]:
+def random_inputs(sizes: Sizes, dtype: torch.dtype) -> list[torch.Tensor]:
     """q, k and v as a model's projections leave them: [batch, tokens, heads, head_dim]."""
     generator = torch.Generator().manual_seed(0)
     return [

@@ -9,7 +9,14 @@ import torch
 from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
 
-import anyreel
+from anyreel import platforms
+from anyreel.attention import VSA
+from anyreel.families.attention_setup import AttentionSetup
+from anyreel.families.wan import block as wan
+from anyreel.families.wan.passes import Passes
+from anyreel.kernels import select_kernel
+from anyreel.optimize.hooks import find_hook
+from anyreel.optimize.linears import replace_group
 from benchmarks.attention import WAN_TOKENS, Sizes
 from benchmarks.checkpoint import Shape, empty_transformer
 from benchmarks.harness import Comparison, Contender, Unavailable, race
@@ -21,6 +28,13 @@ _HEAD_DIM = 128
 _WARM_UP_GRID = (2, 6, 10)
 # With flatter logits, attention over thousands of keys is a plain average, and a wrong one would pass the check.
 _LOGIT_GAIN = 3
+
+# The weights' format, the attention, and the error allowed. Random weights give vsa no structure to keep.
+VARIANTS = {
+    "exact": (None, AttentionSetup(), None),
+    "int8": ("int8", AttentionSetup(precision="int8"), 0.1),
+    "int8+vsa": ("int8", AttentionSetup(VSA(sparsity=0.8), "int8"), math.inf),
+}
 
 Inputs = Sequence[torch.Tensor]
 
@@ -63,7 +77,31 @@ PEERS: dict[str, Callable[[WanTransformer3DModel, Inputs, Inputs], Contender]] =
 }
 
 
-def block(grid: Sequence[int], heads: int, dtype: torch.dtype, rounds: int, peers: Sequence[str]) -> Comparison:
+def _ours(name: str, model: WanTransformer3DModel, grid: Sequence[int], inputs: Inputs, few: Inputs) -> Contender:
+    """The block as the engine prepares it."""
+    quantize, setup, tolerance = VARIANTS[name]
+    model = copy.deepcopy(model)
+    for layer, sources in wan.fuse_linears(model).items():
+        replace_group(model, layer, sources, platforms.resolve_device("cpu"), quantize)
+    wan.install(model, setup)
+
+    def run(grid: Sequence[int], inputs: Inputs) -> torch.Tensor:
+        find_hook(model, Passes).grid = tuple(grid)
+        return _Block(model)(*inputs)
+
+    problem = setup.problem(inputs[0].device, inputs[0].dtype, math.prod(grid), model.blocks[0].attn1.heads, _HEAD_DIM)
+    return Contender(
+        f"anyreel {name}".removesuffix(" exact"),
+        partial(run, grid, inputs),
+        partial(run, _WARM_UP_GRID, few),
+        select_kernel(problem),
+        tolerance=tolerance,
+    )
+
+
+def block(
+    grid: Sequence[int], heads: int, dtype: torch.dtype, rounds: int, peers: Sequence[str], variants: Sequence[str]
+) -> Comparison:
     """With other than 12 heads, the whole block is narrowed or widened in proportion."""
     ffn_dim = Shape.ffn_dim * heads // Shape.heads
     stock = _model(Shape(layers=1, heads=heads, ffn_dim=ffn_dim, text_dim=64), dtype)
@@ -71,10 +109,7 @@ def block(grid: Sequence[int], heads: int, dtype: torch.dtype, rounds: int, peer
     tokens, dim = math.prod(grid), heads * _HEAD_DIM
     own, cross = (Sizes(1, heads, tokens, keys, _HEAD_DIM) for keys in (tokens, TEXT_TOKENS))
 
-    accelerated = copy.deepcopy(stock)
-    anyreel.accelerate(accelerated)
-    ours = _Block(accelerated)
-    contenders = [Contender("anyreel", partial(ours, *inputs), partial(ours, *few), own.kernel(dtype))]
+    contenders = [_ours(name, stock, grid, inputs, few) for name in dict.fromkeys(["exact", *variants])]
     absent = {}
     for name in peers:
         try:
@@ -86,6 +121,8 @@ def block(grid: Sequence[int], heads: int, dtype: torch.dtype, rounds: int, peer
 
     # The block's input is left out of the check, since it is most of the output.
     timings = race(contenders, rounds, dtype, baseline=inputs[0])
+    for timing, contender in zip(timings, contenders, strict=True):
+        timing.note = "approximate" if contender.tolerance else ""
     linears = 2 * dim * (tokens * (6 * dim + 2 * ffn_dim) + TEXT_TOKENS * 2 * dim)
     problem = f"{'×'.join(map(str, grid))}, {heads} heads"
     is_full_size = (tokens, heads) == (WAN_TOKENS, Shape.heads)

@@ -30,6 +30,8 @@ class Contender:
     kernel: KernelChoice | None = None
     # Entered around each turn, outside the timing.
     context: Callable[[], AbstractContextManager[object]] = nullcontext
+    # For an approximation: how far its output may be from the first contender's.
+    tolerance: float | None = None
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Timing:
     seconds: list[float] = field(default_factory=list)  # Per call, one for each round.
     difference: float = 0.0  # From the first contender's output, relative; the worst of the rounds.
     agrees: bool = True
+    note: str = ""
 
     @property
     def best(self) -> float:
@@ -52,7 +55,7 @@ class Comparison:
 
     problem: str
     dtype: torch.dtype
-    flops: int
+    flops: int | None  # None where the contenders do different arithmetic
     # Whether this is the size for which the targets were set.
     is_full_size: bool
     timings: list[Timing]
@@ -85,7 +88,7 @@ def race(
             output = output.float() - baseline
             expected = output if expected is None else expected
             timing.difference = max(timing.difference, _difference(output, expected))
-            timing.agrees = timing.difference <= TOLERANCES[dtype]
+            timing.agrees = timing.difference <= max(TOLERANCES[dtype], contenders[index].tolerance or 0)
             del output
     return timings
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from anyreel import platforms
 from anyreel.kernels import KernelChoice
 from anyreel.kernels.linear.build import PLAIN, build_linear
-from benchmarks.harness import TOLERANCES, Comparison, Contender, race
+from benchmarks.harness import Comparison, Contender, race
 
 # Rows, inputs and outputs.
 SIZES = (
@@ -30,11 +30,9 @@ def sweep(dtype: torch.dtype, rounds: int) -> Iterator[Comparison]:
         )
         stock = partial(F.linear, x, weight, bias)
         contenders = [Contender("F.linear", stock, stock)]
-        for quantize in _ERRORS:
+        for quantize, error in _ERRORS.items():
             layer = build_linear(weight, bias, device, quantize)
             run, kernel = partial(layer, x), KernelChoice(getattr(layer, "kernel", PLAIN), "", {})
-            contenders.append(Contender(f"anyreel {quantize or 'exact'}", run, run, kernel))
+            contenders.append(Contender(f"anyreel {quantize or 'exact'}", run, run, kernel, tolerance=error))
         timings = race(contenders, rounds, dtype)
-        for timing, allowed in zip(timings[1:], _ERRORS.values(), strict=True):
-            timing.agrees = timing.difference <= max(allowed, TOLERANCES[dtype])
         yield Comparison(f"{rows}×{inputs}×{outputs}", dtype, 2 * rows * inputs * outputs, True, timings)

@@ -14,6 +14,9 @@ _HEADINGS = {
     "attention": "Dense attention (batch×heads×queries×keys×head size)",
     "shapes": "auto on small and odd shapes (batch×heads×queries×keys×head size)",
     "block": "One Wan block (frames×height×width in tokens)",
+    "methods": "Attention methods (batch×heads×queries×keys×head size; rates count dense attention's arithmetic)",
+    "text": "Wan's text encoder",
+    "small": "Whole small jobs on a loaded model",
     "linear": "Linear layers (rows×inputs×outputs; the peak is that of floating point)",
     "decode": "Wan's VAE decoder (frames×height×width in pixels; both rates count Diffusers' arithmetic)",
 }
@@ -38,10 +41,10 @@ def _contender(
 ) -> Record:
     kernel = timing.kernel
     isa = kernel.variant if kernel else ""
-    rate = comparison.flops / timing.best
+    rate = comparison.flops / timing.best if comparison.flops else None
     # The C++ kernel is held to the peak of its instruction set, and the others to the highest.
     peak = peaks.get(isa) or max(peaks.values(), default=None)
-    share = rate / peak if peak and timing.agrees else None
+    share = rate / peak if rate and peak and timing.agrees and not timing.note else None
     peers = [other for other in comparison.timings if kernel and not other.kernel]
     # Where outputs differ, either may be the wrong one, so neither wins.
     ratios = {peer.name: peer.best / timing.best for peer in peers if peer.agrees and timing.agrees}
@@ -56,9 +59,10 @@ def _contender(
         "difference": timing.difference if math.isfinite(timing.difference) else None,
         "agrees": timing.agrees,
         "ratios": ratios,
+        "note": timing.note,
         "targets": [
             {"against": name, "least": least, "met": None if figures.get(name) is None else figures[name] >= least}
-            for name, least in (targets(case, comparison, isa, flags) if kernel else {}).items()
+            for name, least in (targets(case, comparison, timing, flags) if kernel else {}).items()
         ],
     }
 
@@ -101,13 +105,14 @@ def _rows(result: Record) -> Iterator[tuple[str, ...]]:
         of_peak = ("-" if share is None else f"{share:.0%}") + verdicts.pop(PEAK, "")
         ratios = [f"{ratio:.2f}× {peer}{verdicts.pop(peer, '')}" for peer, ratio in contender["ratios"].items()]
         ratios += [f"{peer}{verdict}" for peer, verdict in verdicts.items()]
+        ratios += [contender["note"]] if contender["note"] else []
         yield (
             "" if index else result["problem"],
             contender["name"],
             contender["kernel"] or "",
             _duration(min(contender["seconds"])),
             _duration(statistics.median(contender["seconds"])),
-            f"{contender['flops_per_second'] / 1e9:.1f}",
+            f"{rate / 1e9:.1f}" if (rate := contender["flops_per_second"]) else "-",
             of_peak,
             "invalid" if difference is None else f"{difference:.0e}" if index else "",
             ", ".join(ratios) if contender["agrees"] else "WRONG: the outputs disagree",

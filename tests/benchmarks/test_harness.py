@@ -59,13 +59,13 @@ def test_only_our_block_uses_our_attention_and_a_wrong_peer_is_caught(monkeypatc
 
     monkeypatch.setitem(block.PEERS, "broken", without_rotation)
     with torch.no_grad(), recording() as usage:
-        comparison = block.block((2, 3, 5), 1, dtype, 1, ["diffusers", "broken"])
+        comparison = block.block((2, 3, 5), 1, dtype, 1, ["diffusers", "broken"], [])
     assert [timing.agrees for timing in comparison.timings] == [True, True, False]
     assert sum(group["calls"] for group in usage.summary()) == 4  # Self and cross, in the warm-up and the round.
 
 
 def test_the_block_counts_the_operations_that_torch_counts():
-    comparison = block.block((2, 3, 5), 3, torch.float32, 1, [])
+    comparison = block.block((2, 3, 5), 3, torch.float32, 1, [], [])
     model = block._model(block.Shape(layers=1, heads=3, ffn_dim=2240, text_dim=64), torch.float32)
     inputs = block._inputs(model, (2, 3, 5), torch.float32)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
@@ -102,7 +102,7 @@ def test_a_wrong_output_wins_nothing_and_fails_the_run(monkeypatch, capsys, wron
         ("attention", torch.float32, "avx512", BF16_CPU, {"SDPA": True}),
         ("attention", torch.float32, "avx2", BF16_CPU, {"peak": True}),
         ("attention", torch.float32, "neon", {"neon"}, {}),
-        ("block", torch.bfloat16, "avx512_bf16", BF16_CPU, {"Diffusers": True, "OpenVINO": None}),
+        ("block", torch.bfloat16, "avx512_bf16", BF16_CPU, {"Diffusers": False, "OpenVINO": None}),
         ("block", torch.float32, "avx2", {"avx2"}, {}),
     ],
 )

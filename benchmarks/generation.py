@@ -1,0 +1,162 @@
+"""Check whole generations on this GPU against stock Diffusers, and time them. Downloads nothing.
+
+Pictures are checked on the bundled model, and times taken on a Wan-1.3B-shaped one with random weights.
+Exits 1 if a check fails. What the device cannot run is listed with the reason.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+
+import anyreel
+from anyreel import platforms
+from anyreel.checkpoints import open_checkpoint
+from anyreel.media import check_writable, write_text_atomically
+from benchmarks.checkpoint import Shape, build
+from quality.metrics import psnr
+from quality.prompts import PROMPT_SET
+from quality.reader import read_clip
+
+VERSION = 1  # of the JSON file
+VARIANTS: dict[str, dict[str, Any]] = {
+    "exact": {},
+    "compile": {"compile": True},
+    **{name: {"quantize": name} for name in ("int8", "fp8", "nvfp4", "int4")},
+    "int8 attention": {"attention_precision": "int8"},
+    "step cache": {"step_cache": 0.05},
+    "int8, vsa and compile": {"quantize": "int8", "attention": "vsa", "compile": True},
+}
+_SCENE = PROMPT_SET[0]
+_PARITY_DB = 50
+
+Row = dict[str, Any]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parse(arguments)
+    rows = []
+    try:
+        if options.json:
+            check_writable(options.json)
+        device = platforms.resolve_device(options.device)
+        if device.platform.name == "cpu" and options.device is None:
+            raise anyreel.UnsupportedError("There is no GPU here. Pass --device cpu to run it all the same.")
+        print(f"{device.name}, torch {torch.__version__}, diffusers {diffusers.__version__}")
+        for row in _rows(device, options):
+            print(", ".join(f"{name} {_text(value)}" for name, value in row.items()), flush=True)
+            rows.append(row)
+    except anyreel.AnyreelError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    if options.json:
+        record = {"version": VERSION, "device": device.describe(), "results": rows}
+        write_text_atomically(options.json, json.dumps(record, indent=2) + "\n")
+    return 0 if all(row.get("passed", True) for row in rows) else 1
+
+
+def _rows(device: platforms.Device, options: argparse.Namespace) -> Iterator[Row]:
+    variants = {name: VARIANTS[name] for name in options.variants}
+    yield from _check_pictures(device, variants)
+    if options.layers:
+        with tempfile.TemporaryDirectory() as scratch:
+            build(folder := Path(scratch, "wan"), Shape(layers=options.layers, text_layers=2))
+            frames, height, width = options.video
+            size = {"num_frames": frames, "height": height, "width": width, "num_inference_steps": options.steps}
+            yield from _time(folder, device, variants, {"prompt": "a fox crossing a frozen lake"} | size)
+
+
+def _check_pictures(device: platforms.Device, variants: dict[str, dict[str, Any]]) -> Iterator[Row]:
+    """In float32 the frames must match stock's. In the device's own dtype they must show what was asked for."""
+    demo = open_checkpoint("demo")
+    request = {name: value for name, value in demo.profile["defaults"].items() if name != "fps"}
+    request["prompt"] = _SCENE.prompt
+    with platforms.tf32(False):
+        expected = _stock(demo.folder, device, torch.float32, request)()
+
+    def check(settings: dict[str, Any]) -> Row:
+        result = anyreel.Generator("demo", device=str(device), **settings).generate(seed=0, **request)
+        reading, decibels = read_clip(result.frames[0]), psnr(result.frames[0], expected)
+        shown = (reading.colour, reading.direction) == (_SCENE.colour, _SCENE.direction)
+        matches = decibels >= _PARITY_DB or "dtype" not in settings
+        passed = shown and matches and result.report["outcomes"].get("compiled", True)
+        return {"psnr": min(decibels, 100.0), "passed": bool(passed)}
+
+    for name, settings in ({"parity": {"dtype": "float32"}} | variants).items():
+        # Without trained gates, skipping 80% of eight tiles would ruin the small model's picture.
+        gentle = {"attention_options": {"sparsity": 0.2}} if "attention" in settings else {}
+        yield {"check": name} | _attempt(partial(check, settings | gentle))
+
+
+def _time(
+    folder: Path, device: platforms.Device, variants: dict[str, dict[str, Any]], request: dict[str, Any]
+) -> Iterator[Row]:
+    """Each contender in turn has the device to itself, and is timed on its second run."""
+
+    def timed(run: Callable[[], object]) -> Row:
+        run()
+        device.reset_peak_memory()
+        start = time.perf_counter()
+        run()
+        device.synchronize()
+        return {"seconds": time.perf_counter() - start, "peak_gb": device.memory().peak / 1e9}
+
+    def ours(settings: dict[str, Any]) -> Row:
+        with anyreel.Generator(folder, device=str(device), seed=0, **settings, **request) as generator:
+            return timed(generator.generate)
+
+    stock = timed(_stock(folder, device, device.fastest_dtype().dtype, request))
+    device.release_memory(collect_garbage=True)
+    yield {"time": "Diffusers"} | stock
+    for name, settings in variants.items():
+        row = _attempt(partial(ours, settings))
+        yield {"time": name} | row | ({"speed_up": stock["seconds"] / row["seconds"]} if "seconds" in row else {})
+
+
+def _stock(folder: Path, device: platforms.Device, dtype: torch.dtype, request: dict[str, Any]) -> Callable[[], Any]:
+    pipeline = diffusers.WanPipeline.from_pretrained(folder, dtype=dtype).to(device.torch_device)
+    pipeline.set_progress_bar_config(disable=True)
+
+    def run() -> np.ndarray:
+        frames = pipeline(generator=torch.Generator().manual_seed(0), **request).frames[0]
+        return (frames * 255).round().astype(np.uint8)
+
+    return run
+
+
+def _attempt(measure: Callable[[], Row]) -> Row:
+    try:
+        return measure()
+    except anyreel.UnsupportedError as error:
+        return {"not run:": str(error)}
+    except Exception as error:  # One variant's failure should not cost the others' figures.
+        return {"passed": False, "error": f"{type(error).__name__}: {error}"}
+
+
+def _text(value: Any) -> str:
+    return f"{value:.2f}" if isinstance(value, float) else str(value)
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
+    add = parser.add_argument
+    add("--device", help="default: the first GPU")
+    add("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS), metavar="NAME", help="; ".join(VARIANTS))
+    add("--layers", type=int, default=30, help="blocks of the timed model; 0 only checks (default: 30)")
+    add("--video", type=int, nargs=3, default=(81, 480, 832), metavar=("FRAMES", "HEIGHT", "WIDTH"))
+    add("--steps", type=int, default=3, help="default: 3")
+    add("--json", metavar="FILE", help="also write every figure to this file")
+    return parser.parse_args(arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
