@@ -1,0 +1,48 @@
+import re
+from pathlib import Path
+
+import av
+import diffusers
+import numpy as np
+
+import anyreel
+from anyreel.checkpoints import open_checkpoint
+from anyreel.cli import main
+from quality.reader import read_clip
+from tests.parity import assert_parity, run_stock
+
+
+def test_the_command_says_what_the_model_is_and_writes_the_video_asked_for(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert (
+        main(["generate", "a red circle moving left", "--model", "demo", "--seed", "0", "-o", f"{tmp_path}/a.mp4"]) == 0
+    )
+    assert capsys.readouterr().err.startswith("A tiny demo and test model")
+    with av.open(tmp_path / "a.mp4") as video:
+        reading = read_clip(np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode()]))
+    assert (reading.colour, reading.shape, reading.direction) == ("red", "circle", "left")
+
+
+def test_a_prompt_outside_the_vocabulary_gets_the_list():
+    generator = anyreel.Generator("demo")
+    assert generator.plan("A Red circle, moving left.")["warnings"] == []
+    (warning,) = generator.plan("a red fox")["warnings"]
+    assert "does not know 'fox'" in warning
+    assert "shapes: circle, square, triangle" in warning
+
+
+def test_parity_with_the_stock_pipeline_on_trained_weights():
+    request = {"prompt": "a green square moving up", "width": 128, "height": 128, "num_frames": 9}
+    request |= {"num_inference_steps": 6, "guidance_scale": 1.5}
+    result = anyreel.Generator("demo", device="cpu", dtype="float32").generate(seed=2, **request)
+    assert_parity(
+        result, *run_stock(diffusers.WanPipeline.from_pretrained(open_checkpoint("demo").folder), 2, **request)
+    )
+
+
+def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], {})
+    assert (tmp_path / "square.mp4").exists()
+    assert "'kernel'" in capsys.readouterr().out
