@@ -79,7 +79,7 @@ class CrossAttention(_Processor):
         return attended
 
     def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (self.attn.heads, -1)).to(self.dtype or x.dtype)
+        return torch.unflatten(x, 2, (self.attn.heads, -1)).to(self.dtype or x.dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
