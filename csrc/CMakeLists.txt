@@ -43,10 +43,13 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
     set(avx2 /arch:AVX2)
     set(avx512 /arch:AVX512)
     set(avx512_bf16 /arch:AVX512)
+    set(avx512_vnni /arch:AVX512)
 else()
     set(avx2 -mavx2 -mfma)
     set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
     set(avx512_bf16 ${avx512} -mavx512bf16)
+    set(avx512_vnni ${avx512} -mavx512vnni)
+    set(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 check_cxx_source_compiles("
@@ -59,8 +62,13 @@ if(ANYREEL_X86)
     add_instruction_set(avx512 immintrin.h "_mm512_storeu_ps(p, _mm512_set1_ps(*p))" ${avx512})
     add_instruction_set(avx512_bf16 immintrin.h
         "*(__m512*)p = _mm512_dpbf16_ps(*(__m512*)p, *(__m512bh*)p, *(__m512bh*)p)" ${avx512_bf16})
+    add_instruction_set(avx2_int8 immintrin.h "*(__m256i*)p = _mm256_abs_epi8(*(__m256i*)p)" ${avx2})
+    add_instruction_set(avx512_vnni immintrin.h
+        "*(__m512i*)p = _mm512_dpbusd_epi32(*(__m512i*)p, *(__m512i*)p, *(__m512i*)p)" ${avx512_vnni})
 else()
     add_instruction_set(neon arm_neon.h "vst1q_f32(p, vzip1q_f32(vld1q_f32(p), vld1q_f32(p)))")
+    add_instruction_set(neon_dot arm_neon.h
+        "*(int32x4_t*)p = vdotq_s32(*(int32x4_t*)p, *(int8x16_t*)p, *(int8x16_t*)p)" ${neon_dot})
 endif()
 if(NOT ANYREEL_WITH_AVX2 AND NOT ANYREEL_WITH_NEON)
     message(FATAL_ERROR "The kernels need a compiler for x86-64 with AVX2, or for 64-bit ARM.")

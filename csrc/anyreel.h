@@ -13,8 +13,9 @@
 extern "C" {
 #endif
 
-enum { ANYREEL_ABI_VERSION = 1, ANYREEL_MAX_HEAD_DIM = 256 };
+enum { ANYREEL_ABI_VERSION = 2, ANYREEL_MAX_HEAD_DIM = 256 };
 enum { ANYREEL_FLOAT32, ANYREEL_BFLOAT16, ANYREEL_DTYPES };
+enum { ANYREEL_NATIVE, ANYREEL_INT8 };
 enum { ANYREEL_OK, ANYREEL_PAUSED, ANYREEL_OUT_OF_MEMORY, ANYREEL_INVALID_ARGUMENT };
 
 /* [batch, tokens, heads, head_dim]. All strides count elements. */
@@ -39,6 +40,7 @@ typedef struct {
     /* With query_rows or key_rows, `queries` or `keys` is the length of that list. */
     int64_t batch, heads, queries, keys, head_dim;
     double scale;
+    int64_t precision;
     AnyreelTokens q, k, v;
     AnyreelPerHead key_bias; /* float32 [rows of k]; -inf hides a key */
 
@@ -60,6 +62,8 @@ ANYREEL_API int anyreel_abi_version(void);
 ANYREEL_API const char* anyreel_isa_name(int isa);
 ANYREEL_API int anyreel_isa_supported(int isa);
 ANYREEL_API int anyreel_cpu_has_amx(void);
+/* The instructions that ANYREEL_INT8 uses with `isa` on this CPU, or null if it cannot run. */
+ANYREEL_API const char* anyreel_int8_name(int isa);
 
 /* Advances `*job`, which starts as null, for about `seconds`. Call again while it answers ANYREEL_PAUSED; whatever the
    answer, end with anyreel_attention_free. `problem` is read on the first call, its buffers on every call. */

@@ -23,6 +23,20 @@ const InstructionSet* const kBuilt[] = {
 #endif
 };
 
+// Widest first, up to a null.
+const Int8Extension* const kBuiltInt8[] = {
+#ifdef ANYREEL_WITH_AVX512_VNNI
+    &kAvx512Vnni,
+#endif
+#ifdef ANYREEL_WITH_AVX2_INT8
+    &kAvx2Int8,
+#endif
+#ifdef ANYREEL_WITH_NEON_DOT
+    &kNeonDot,
+#endif
+    nullptr,
+};
+
 bool within(int64_t value, int64_t low, int64_t high) { return low <= value && value <= high; }
 
 const InstructionSet* built(int64_t isa) {
@@ -34,9 +48,20 @@ const InstructionSet* supported(int64_t isa) {
     return set && (cpu_features() & set->needs) ? set : nullptr;
 }
 
-const AttentionOps* attention_ops(int64_t isa, int64_t dtype) {
+const Int8Extension* int8_extension(int64_t isa) {
     const InstructionSet* set = supported(isa);
-    return set && within(dtype, 0, ANYREEL_DTYPES - 1) ? set->attention[dtype] : nullptr;
+    for (const Int8Extension* extension : kBuiltInt8)
+        if (set && extension && (extension->serves & set->needs) && (cpu_features() & extension->needs))
+            return extension;
+    return nullptr;
+}
+
+const AttentionOps* attention_ops(int64_t isa, int64_t dtype, int64_t precision) {
+    const InstructionSet* set = supported(isa);
+    if (!set || !within(dtype, 0, ANYREEL_DTYPES - 1)) return nullptr;
+    if (precision == ANYREEL_NATIVE) return set->attention[dtype];
+    const Int8Extension* extension = precision == ANYREEL_INT8 ? int8_extension(isa) : nullptr;
+    return extension ? &extension->attention : nullptr;
 }
 
 bool sizes_fit(const AnyreelAttention& p) {
@@ -62,10 +87,12 @@ int anyreel_isa_supported(int isa) { return supported(isa) != nullptr; }
 
 int anyreel_cpu_has_amx() { return (cpu_features() & kHasAmx) != 0; }
 
+const char* anyreel_int8_name(int isa) { return int8_extension(isa) ? int8_extension(isa)->name : nullptr; }
+
 int anyreel_attention_run(const AnyreelAttention* problem, double seconds, AnyreelJob** job) {
     try {
         if (!*job) {
-            const AttentionOps* ops = attention_ops(problem->isa, problem->dtype);
+            const AttentionOps* ops = attention_ops(problem->isa, problem->dtype, problem->precision);
             if (!ops || !sizes_fit(*problem)) return ANYREEL_INVALID_ARGUMENT;
             *job = new AnyreelJob(*problem, *ops);
         }
@@ -78,6 +105,6 @@ int anyreel_attention_run(const AnyreelAttention* problem, double seconds, Anyre
 void anyreel_attention_free(AnyreelJob* job) { delete job; }
 
 double anyreel_peak_loop(int isa, int dtype, int64_t iterations) {
-    const AttentionOps* ops = attention_ops(isa, dtype);
+    const AttentionOps* ops = attention_ops(isa, dtype, ANYREEL_NATIVE);
     return ops ? ops->peak_loop(iterations) : 0;
 }

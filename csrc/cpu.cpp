@@ -2,7 +2,20 @@
 
 #if defined(__aarch64__) || defined(_M_ARM64)
 
-unsigned anyreel::cpu_features() { return kHasNeon; }  // part of the architecture
+#if defined(__APPLE__)
+static bool has_dot_product() { return true; }  // from the M1 on
+#elif defined(__linux__)
+#include <sys/auxv.h>
+static bool has_dot_product() { return getauxval(AT_HWCAP) >> 20 & 1; }  // HWCAP_ASIMDDP
+#elif defined(_WIN32)
+#include <windows.h>
+static bool has_dot_product() { return IsProcessorFeaturePresent(43); }  // PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
+#else
+static bool has_dot_product() { return false; }
+#endif
+
+// NEON itself is part of the architecture.
+unsigned anyreel::cpu_features() { return has_dot_product() ? kHasNeon | kHasNeonDot : unsigned(kHasNeon); }
 
 #else
 
@@ -70,6 +83,7 @@ unsigned detect() {
     if (!has(extended.ebx, {16 /* F */, 17 /* DQ */, 28 /* CD */, 30 /* BW */, 31 /* VL */}) || !system_saves_zmm())
         return features;
     features |= kHasAvx512;
+    if (has(extended.ecx, {11})) features |= kHasAvx512Vnni;
     if (extended.eax >= 1 && has(cpuid(7, 1).eax, {5})) features |= kHasAvx512Bf16;
     if (has(extended.edx, {22 /* AMX-BF16 */, 24 /* AMX-TILE */}) && has(saved_state(), {17, 18})) features |= kHasAmx;
     return features;

@@ -3,7 +3,15 @@
 
 namespace anyreel {
 
-enum CpuFeature : unsigned { kHasAvx2 = 1, kHasAvx512 = 2, kHasAvx512Bf16 = 4, kHasAmx = 8, kHasNeon = 16 };
+enum CpuFeature : unsigned {
+    kHasAvx2 = 1,
+    kHasAvx512 = 2,
+    kHasAvx512Bf16 = 4,
+    kHasAmx = 8,
+    kHasNeon = 16,
+    kHasAvx512Vnni = 32,
+    kHasNeonDot = 64,
+};
 
 unsigned cpu_features();
 

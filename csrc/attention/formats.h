@@ -1,4 +1,4 @@
-// The number formats that the two products can run in. A new precision is a new format.
+// The number formats that the two products can run in. A new precision is a new format, as in int8.h.
 #pragma once
 
 #include "attention/ops.h"
@@ -12,7 +12,8 @@ template <class S>
 struct Float32 {
     using Simd = S;
     using Vec = typename S::Vec;
-    static constexpr int kPack = 1, kExpDegree = 5;
+    static constexpr bool kQuantized = false;
+    static constexpr int kPack = 1, kExpDegree = 5, kQueryExtras = 0, kKeyExtras = 1;
 
     static Vec multiply_add(Vec a, Vec b, Vec sum) { return S::fma(a, b, sum); }
 
@@ -39,7 +40,8 @@ template <class S>
 struct Bfloat16Pairs {
     using Simd = S;
     using Vec = typename S::Vec;
-    static constexpr int kPack = 2, kExpDegree = 3;
+    static constexpr bool kQuantized = false;
+    static constexpr int kPack = 2, kExpDegree = 3, kQueryExtras = 0, kKeyExtras = 1;
 
     static Vec multiply_add(Vec a, Vec b, Vec sum) { return S::dot_pairs(a, b, sum); }
 

@@ -23,6 +23,7 @@ Rows Head::mine(const AnyreelTokens& tokens) const {
 void Head::assign(const AnyreelAttention& problem, const AttentionOps& ops, const Layout& layout, int64_t index) {
     problem_ = &problem, ops_ = &ops, layout_ = &layout;
     batch_ = index / problem.heads, head_ = index % problem.heads;
+    if (ops.calibrate && !calibration_) calibration_ = std::make_unique<Calibration>();
 
     constexpr int32_t kInside = -1, kEdge = 0;
     const int keys = int(problem.keys);
@@ -94,8 +95,28 @@ void Head::deal(int strips, std::vector<Task>& tasks) {
                      [](const Task& a, const Task& b) { return a.cost > b.cost; });
 }
 
+// One of `count` rows from each of equal stretches, at a place that varies so as not to fall in step with a grid.
+static Sample sample(const int32_t* rows, int64_t count) {
+    Sample result{};
+    const int64_t stretches = std::min<int64_t>(count, Sample::kMaxRows);
+    for (int64_t i = 0; i < stretches; ++i) {
+        const int64_t begin = i * count / stretches, length = (i + 1) * count / stretches - begin;
+        const int64_t position = begin + (length * (i * 40503 % 65536) >> 16);  // 40503 / 65536: the golden ratio
+        const int32_t row = rows ? rows[position] : int32_t(position);
+        if (row != kPaddingKey) result.rows[result.count++] = row;
+    }
+    return result;
+}
+
+// Any centres and gains give the same attention but for rounding, so a sample serves as well as all rows.
+void Head::calibrate() const {
+    const AnyreelAttention& p = *problem_;
+    ops_->calibrate(*layout_, mine(p.q), sample(mine<int32_t>(p.query_rows), p.queries), mine(p.k), mine(p.v),
+                    sample(key_rows_.data(), int64_t(key_rows_.size())), *calibration_);
+}
+
 void Head::pack(Run run) const {
-    ops_->pack_keys(*layout_, mine(problem_->k), mine(problem_->v), mine<float>(problem_->key_bias),
+    ops_->pack_keys(*layout_, calibration_.get(), mine(problem_->k), mine(problem_->v), mine<float>(problem_->key_bias),
                     key_rows_.data() + run.begin * ops_->pack, run.end - run.begin,
                     records_ + int64_t(run.begin) * layout_->record_words);
 }
@@ -121,7 +142,8 @@ Run* Head::list_runs(const Piece& piece, Run* runs) const {
 }
 
 void Head::begin(const Piece& piece, Strips& strips) const {
-    ops_->begin(*layout_, mine(problem_->q), mine<int32_t>(problem_->query_rows), piece.first, strips);
+    ops_->begin(*layout_, calibration_.get(), mine(problem_->q), mine<int32_t>(problem_->query_rows), piece.first,
+                strips);
 }
 
 void Head::finish(const Piece& piece, Strips& strips) const {
@@ -129,7 +151,8 @@ void Head::finish(const Piece& piece, Strips& strips) const {
     const int dtype = int(p.dtype);
     const int64_t row = (batch_ * p.queries + piece.first) * p.heads + head_;
     char* const out = static_cast<char*>(p.out) + row * p.head_dim * element_bytes(dtype);
-    ops_->finish(*layout_, strips, {out, p.lse ? p.lse + row : nullptr, p.heads * p.head_dim, p.heads, dtype});
+    ops_->finish(*layout_, calibration_.get(), strips,
+                 {out, p.lse ? p.lse + row : nullptr, p.heads * p.head_dim, p.heads, dtype});
 }
 
 }  // namespace anyreel

@@ -1,6 +1,7 @@
 // One head's share of a problem: where its keys are packed and how its queries are dealt into tasks.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "anyreel.h"
@@ -39,6 +40,8 @@ public:
 
     int record_count() const { return int(key_rows_.size()) / ops_->pack; }
     void place(float* records) { records_ = records; }
+    // For a quantized format, before anything is packed.
+    void calibrate() const;
     void pack(Run run) const;
     const float* record(int index) const { return records_ + int64_t(index) * layout_->record_words; }
 
@@ -61,6 +64,7 @@ private:
     std::vector<int32_t> key_rows_;   // for each key of each record
     std::vector<int32_t> record_at_;  // for each key position at which a block starts or ends
     std::vector<Piece> pieces_;
+    std::unique_ptr<Calibration> calibration_;
     float* records_ = nullptr;
 };
 

@@ -31,7 +31,8 @@ AttentionJob::AttentionJob(const AnyreelAttention& problem, const AttentionOps& 
     const int64_t strip_bytes = int64_t(layout_.key_words + layout_.head_dim) * ops.strip_queries * sizeof(float);
     const int64_t cached_strips = std::max<int64_t>(1, kTaskBytes / strip_bytes);
     const int64_t head_strips = ceil_div(problem.queries, ops.strip_queries);
-    const int64_t head_bytes = (problem.keys / ops.pack + 1) * layout_.record_words * int64_t(sizeof(float));
+    const int64_t head_bytes = (problem.keys / ops.pack + 1) * layout_.record_words * int64_t(sizeof(float)) +
+                               (ops.calibrate ? int64_t(sizeof(Calibration)) : 0);
 
     // As few heads at a time as keep every thread busy, and smaller tasks where that is not enough.
     const int64_t wanted_tasks = kTasksPerThread * (team_.threads - 1) + 1;
@@ -71,6 +72,12 @@ void AttentionJob::start_wave() {
 
     chunks_per_head_ = ceil_div(longest, kRecordsPerChunk);
     next_chunk_ = packed_chunks_ = 0;
+    next_to_calibrate_ = calibrated_ = 0;
+}
+
+void AttentionJob::help_calibrate() {
+    for (size_t i; (i = next_to_calibrate_++) < wave_.size(); ++calibrated_) wave_[i].calibrate();
+    while (calibrated_ < wave_.size()) std::this_thread::yield();
 }
 
 // Returns when the whole wave is packed. Unlike a barrier, this does not wait for a thread that has yet to wake.
@@ -98,6 +105,7 @@ bool AttentionJob::run(double seconds) {
             start_wave();
         }
         team_.for_each(int64_t(workers_.size()), [&](int64_t i) {
+            if (ops_.calibrate) help_calibrate();
             help_pack();
             Worker& worker = workers_[size_t(i)];
             do {

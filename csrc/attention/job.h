@@ -18,6 +18,7 @@ public:
 
 private:
     void start_wave();
+    void help_calibrate();
     void help_pack();
     bool wave_done() const;
 
@@ -29,6 +30,7 @@ private:
     int64_t next_head_ = 0, head_count_;
     std::vector<Head> wave_;
     Buffer records_;
+    std::atomic<size_t> next_to_calibrate_{0}, calibrated_{0};
     int64_t chunks_per_head_ = 0;
     std::atomic<int64_t> next_chunk_{0}, packed_chunks_{0};
     std::vector<Task> tasks_;

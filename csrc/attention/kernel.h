@@ -4,6 +4,7 @@
 // reduction across lanes, a query's result does not depend on its neighbours, and keys may lie anywhere.
 #pragma once
 
+#include "attention/int8_products.h"
 #include "attention/products.h"
 
 namespace anyreel {
@@ -44,18 +45,24 @@ void attend_strip(const Layout& layout, const Tile& tile, const Strip<F>& strip,
     alignas(64) float scores[kTileRecords<F> * F::kPack * kWidth], largest[kWidth], total[kWidth], rescale[kWidth];
 
     Row::store(largest, Row::load(strip.largest));
-    for (int word = 0; word < layout.key_words; word += kPanelRows<F>) {
-        for_block_sizes<F>(tile.count * F::kPack, [&](int begin, int end, auto rows) {
-            add_scores<F, decltype(rows)::value, Vectors>(layout, tile, begin, end, strip.words, word, scores, largest,
-                                                          prefetcher);
-        });
-    }
+    [[maybe_unused]] float weight_steps[kWidth];
+    if constexpr (F::kQuantized) {
+        int8_scores<F, Vectors>(layout, tile, strip.words, scores, largest, prefetcher);
+        int8_weights<F>(layout, tile, kWidth, largest, scores, total, weight_steps);
+    } else {
+        for (int word = 0; word < layout.key_words; word += kPanelRows<F>) {
+            for_block_sizes<F>(tile.count * F::kPack, [&](int begin, int end, auto rows) {
+                add_scores<F, decltype(rows)::value, Vectors>(layout, tile, begin, end, strip.words, word, scores,
+                                                              largest, prefetcher);
+            });
+        }
 
-    constexpr int kRecords = parts(kExponentialsInFlight, F::kPack * Vectors);
-    const int whole = tile.count / kRecords * kRecords;
-    Row::store(total, Row::splat(0.f));
-    exponentiate<F, kRecords, Vectors>(0, whole, largest, scores, total);
-    if (whole < tile.count) exponentiate<F, 1, Vectors>(whole, tile.count, largest, scores, total);
+        constexpr int kRecords = parts(kExponentialsInFlight, F::kPack * Vectors);
+        const int whole = tile.count / kRecords * kRecords;
+        Row::store(total, Row::splat(0.f));
+        exponentiate<F, kRecords, Vectors>(0, whole, largest, scores, total);
+        if (whole < tile.count) exponentiate<F, 1, Vectors>(whole, tile.count, largest, scores, total);
+    }
 
     // Earlier sums are relative to the old largest score.
     const auto factor = exp_nonpositive<Row, 5>(Row::sub(Row::load(strip.largest), Row::load(largest)));
@@ -64,10 +71,14 @@ void attend_strip(const Layout& layout, const Tile& tile, const Strip<F>& strip,
     Row::store(strip.largest, Row::load(largest));
     Row::store(rescale, factor);
 
-    for_block_sizes<F>(layout.head_dim, [&](int begin, int end, auto rows) {
-        add_values<F, decltype(rows)::value, Vectors>(layout, tile, begin, end, scores, rescale, strip.sums,
-                                                      prefetcher);
-    });
+    if constexpr (F::kQuantized) {
+        int8_values<F, Vectors>(layout, tile, scores, weight_steps, rescale, strip.sums, prefetcher);
+    } else {
+        for_block_sizes<F>(layout.head_dim, [&](int begin, int end, auto rows) {
+            add_values<F, decltype(rows)::value, Vectors>(layout, tile, begin, end, scores, rescale, strip.sums,
+                                                          prefetcher);
+        });
+    }
 }
 
 template <class F>
@@ -105,8 +116,13 @@ ANYREEL_LEAF double peak_loop(int64_t iterations) {
 
 template <class F>
 constexpr AttentionOps attention_ops() {
-    return {F::kPack,  kStripQueries<F>, make_layout<F>, pack_keys<F>, begin<F>,
-            attend<F>, subtotal<F>,      finish<F>,      peak_loop<F>};
+    AttentionOps ops = {F::kPack, kStripQueries<F>, make_layout<F>, nullptr,   pack_keys<F>,
+                        begin<F>, attend<F>,        subtotal<F>,    finish<F>, nullptr};
+    if constexpr (F::kQuantized)
+        ops.calibrate = F::calibrate;
+    else
+        ops.peak_loop = peak_loop<F>;
+    return ops;
 }
 
 }  // namespace

@@ -1,12 +1,14 @@
 // What the scheduler asks of an instruction set. Plain data only, because differently compiled files share it.
 //
-// A *word* is 32 bits, typed as float, that hold `pack` numbers: one fp32 or two bf16.
-// A *record* holds `pack` keys: for each its words and its bias, then their values with a word for each dimension.
+// A *word* is 32 bits, typed as float, that hold `pack` numbers: one fp32, two bf16 or four int8.
+// A *record* holds `pack` keys: for each its words and *extras* (its bias first), then a word of values for each dimension.
 // A *tile* is a list of records from anywhere in a head, so short blocks add up to full tiles without a copy.
 // A *strip* is as many queries as a product keeps in vector lanes, transposed, with their running softmax.
 #pragma once
 
 #include <stdint.h>
+
+#include "anyreel.h"
 
 namespace anyreel {
 
@@ -27,6 +29,21 @@ struct Rows {
     const char* data;
     int64_t row_stride, dim_stride;
     int dtype;
+};
+
+// Rows from all over a head.
+struct Sample {
+    static constexpr int kMaxRows = 256;
+    int count;
+    int32_t rows[kMaxRows];
+};
+
+// What a quantized format rounds in place of a head's x: (x - centre) * gain, channel by channel.
+struct Calibration {
+    struct {
+        float centre[ANYREEL_MAX_HEAD_DIM], gain[ANYREEL_MAX_HEAD_DIM];
+    } q, k, v;
+    float v_spread[ANYREEL_MAX_HEAD_DIM];  // 1 / v.gain
 };
 
 struct Tile {
@@ -52,17 +69,20 @@ struct Results {
 struct AttentionOps {
     int pack, strip_queries;
     Layout (*layout)(int head_dim, float scale);
+    // Null unless the format is quantized, and then so is the calibration that the others take.
+    void (*calibrate)(const Layout&, const Rows& q, const Sample& queries, const Rows& k, const Rows& v,
+                      const Sample& keys, Calibration&);
     // `rows` names the row of k and v, or kPaddingKey, for each key of `count` records. `bias` may be null.
-    void (*pack_keys)(const Layout&, const Rows& k, const Rows& v, const float* bias, const int32_t* rows, int count,
-                      float* records);
+    void (*pack_keys)(const Layout&, const Calibration*, const Rows& k, const Rows& v, const float* bias,
+                      const int32_t* rows, int count, float* records);
     // Takes the queries at `first` and after, or those that `rows` (which may be null) lists there.
-    void (*begin)(const Layout&, const Rows& q, const int32_t* rows, int first, Strips&);
+    void (*begin)(const Layout&, const Calibration*, const Rows& q, const int32_t* rows, int first, Strips&);
     // Attends to `tile`, and meanwhile fetches `next` into the cache.
     void (*attend)(const Layout&, const Tile& tile, const Tile& next, Strips&);
     // Sets the running sums aside and starts them again, so that rounding does not grow with the number of keys.
     void (*subtotal)(const Layout&, Strips&);
-    void (*finish)(const Layout&, Strips&, const Results&);
-    double (*peak_loop)(int64_t iterations);
+    void (*finish)(const Layout&, const Calibration*, Strips&, const Results&);
+    double (*peak_loop)(int64_t iterations);  // null if the format is quantized
 };
 
 }  // namespace anyreel

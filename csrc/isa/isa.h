@@ -17,6 +17,15 @@ struct InstructionSet {
     const AttentionOps* attention[ANYREEL_DTYPES];
 };
 
+// CPUs gained 8-bit products apart from their vector width, so these are detected apart.
+struct Int8Extension {
+    const char* name;
+    CpuFeature needs;
+    unsigned serves;  // the `needs` of the instruction sets that may use it
+    AttentionOps attention;
+};
+
+extern const Int8Extension kAvx512Vnni, kAvx2Int8, kNeonDot;
 extern const InstructionSet kAvx512Bf16, kAvx512, kAvx2, kNeon;
 extern const AttentionOps kAvx512Attention;  // also serves avx512_bf16's fp32 inputs
 

@@ -1,8 +1,7 @@
 """Every instruction set against float64: natively where this CPU has it, and in the builds of tests/native."""
 
 import math
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from hypothesis import given, settings
 
 from anyreel.kernels.cpp_library import load_library, self_check
 from anyreel.kernels.tables import BlockTable
+from tests.kernels.cpp_problems import even_blocks, inputs, random_table, threads
 from tests.kernels.reference import Case, cases, reference_attention, relative_error
 from tests.native import drivers
 
@@ -23,19 +23,7 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["float32", "bfloat16"
 
 @pytest.fixture(scope="module")
 def start():
-    with ExitStack() as running:
-
-        @cache
-        def start(kind):
-            if kind == "installed":
-                return load_library()
-            if "avx2" not in load_library().supported:
-                pytest.skip("the emulated builds need AVX2")
-            if kind == "sanitized":
-                return running.enter_context(drivers.Driver(drivers.build_sanitized()))
-            drivers.require("qemu-aarch64")
-            return running.enter_context(drivers.Driver("qemu-aarch64", drivers.build_arm()))
-
+    with drivers.starter() as start:
         yield start
 
 
@@ -49,33 +37,6 @@ def build(request, start):
 def attention(build):
     library, isa = build
     return partial(library.attention, isa, return_lse=True)
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def inputs(queries, keys, head_dim, dtype=torch.float32, heads=1, batch=1):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(batch, n, heads, head_dim, generator=generator).to(dtype) for n in (queries, keys, keys)]
-
-
-def even_blocks(tokens, size):
-    starts = torch.arange(0, tokens, size)
-    return torch.stack([starts, (tokens - starts).clamp_max(size)], -1).int()[None, None]
-
-
-def random_table(queries, keys, query_block, key_block, heads=1):
-    query_blocks, key_blocks = even_blocks(queries, query_block), even_blocks(keys, key_block)
-    shape = (1, heads, query_blocks.shape[2], key_blocks.shape[2])
-    mask = torch.rand(shape, generator=torch.Generator().manual_seed(1)) < 0.4
-    return BlockTable.from_mask(mask, query_blocks, key_blocks)
 
 
 def check(attention, case):

@@ -16,7 +16,7 @@ from anyreel import kernels
 from anyreel.errors import SettingsError, UnsupportedError
 from anyreel.kernels import AttentionProblem, cpp, cpp_abi, cpp_library, run_kernel, select_kernel
 from anyreel.kernels.cpp import CppKernel, choose_isa
-from anyreel.kernels.cpp_library import CppUnavailableError, Library, load_library
+from anyreel.kernels.cpp_library import CppUnavailableError, Library, load_library, self_check
 from anyreel.kernels.cpp_threads import openmp_entry
 from anyreel.kernels.selection import forget_choices
 from tests.kernels.reference import Case
@@ -39,15 +39,20 @@ def fresh(monkeypatch):
 
 
 class SimulatedCpu:
-    """The real arithmetic under the names of other instruction sets, with a 1% error in those that are `broken`."""
+    """The real arithmetic under the names of other instruction sets, with errors in the sets or precisions `broken`."""
 
     built = X86
 
-    def __init__(self, supported, amx=False, broken=()):
-        self.supported, self.cpu_has_amx, self.broken = supported, amx, broken
+    def __init__(self, supported, amx=False, broken=(), int8=None):
+        self.supported, self.cpu_has_amx, self.broken, self.int8 = supported, amx, broken, int8
+
+    def int8_name(self, isa):
+        return self.int8
 
     def attention(self, isa, *tensors, **options):
         out, lse = load_library().attention(load_library().supported[-1], *tensors, **options)
+        if options["precision"] in self.broken:
+            out = out.flip(-1)
         return out * (1.01 if isa in self.broken else 1), lse
 
 
@@ -94,6 +99,21 @@ def test_choice_on_simulated_cpus(monkeypatch, supported, amx, change, expected)
     monkeypatch.setattr(cpp, "load_library", lambda: cpu)
     choice = select_kernel(WAN._replace(**change))
     assert (choice.name, choice.variant) == expected
+
+
+@pytest.mark.parametrize(
+    ("cpu", "reason"),
+    [
+        (SimulatedCpu(X86), "int8 needs dot-product instructions"),
+        (SimulatedCpu(X86, broken=["int8"], int8="avx512_vnni"), "int8 code failed a self-check"),
+    ],
+)
+@pytest.mark.parametrize("kernel", ["auto", "cpp"])
+def test_int8_that_is_missing_or_wrong_is_refused_and_native_still_runs(monkeypatch, cpu, reason, kernel):
+    monkeypatch.setattr(cpp, "load_library", lambda: cpu)
+    with pytest.raises(UnsupportedError, match=f"{reason}.*Precision 'native' would work, on: cpp"):
+        select_kernel(WAN._replace(precision="int8"), kernel)
+    assert select_kernel(WAN, kernel).name == "cpp"
 
 
 def test_the_argument_beats_the_variable(monkeypatch):
@@ -176,6 +196,8 @@ def test_the_installed_library_on_older_cpus(tmp_path):
         assert list(driver.supported) == ["avx2"]
         q, k, v = torch.randn(3, 1, 20, 1, 8, generator=torch.Generator().manual_seed(0))
         Case(q, k, v, 0.3, None, None).check(*driver.attention("avx2", q, k, v, scale=0.3))
+        assert driver.int8_name("avx2") == "avx2"
+        assert self_check(driver, "avx2", "int8") is None
 
 
 def test_the_library_refuses_a_head_size_that_it_has_no_room_for():

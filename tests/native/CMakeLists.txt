@@ -11,7 +11,8 @@ target_link_libraries(driver PRIVATE kernels)
 if(ANYREEL_X86)
     target_sources(driver PRIVATE emulated/cpu.cpp)
     # Guarding every emulated vector on the stack is slow to compile. The AVX2 file guards the same arrays.
-    set_source_files_properties("${csrc}/isa/avx512.cpp" "${csrc}/isa/avx512_bf16.cpp" TARGET_DIRECTORY kernels
+    set_source_files_properties("${csrc}/isa/avx512.cpp" "${csrc}/isa/avx512_bf16.cpp"
+        "${csrc}/isa/avx512_vnni.cpp" TARGET_DIRECTORY kernels
         PROPERTIES COMPILE_OPTIONS "-I${CMAKE_CURRENT_SOURCE_DIR}/emulated;-mavx2;-mfma;-Wno-psabi;--param=asan-stack=0")
 else()
     target_sources(driver PRIVATE "${csrc}/cpu.cpp")

@@ -1,6 +1,6 @@
 // Serves the C interface over standard input and output, for builds that Python cannot load. drivers.py is the client.
 //
-// It first prints the supported instruction sets on one line. Then, for each request:
+// It first prints the supported instruction sets on one line, and their int8 names on another. Then, for each request:
 //   in:  an AnyreelAttention; a count; for each buffer, the offset of its pointer in that struct, its size, its bytes
 //   out: the status; the bytes of `out`, then of `lse` if there is one
 #include <cstddef>
@@ -25,6 +25,9 @@ static int64_t receive_number() {
 int main() {
     for (int isa = 0; anyreel_isa_name(isa); ++isa)
         if (anyreel_isa_supported(isa)) printf("%s=%d ", anyreel_isa_name(isa), isa);
+    printf("\n");
+    for (int isa = 0; anyreel_isa_name(isa); ++isa)
+        if (anyreel_int8_name(isa)) printf("%s=%s ", anyreel_isa_name(isa), anyreel_int8_name(isa));
     printf("\n");
     fflush(stdout);
 

@@ -8,6 +8,8 @@ import shutil
 import struct
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ import torch
 from filelock import FileLock
 
 from anyreel.kernels import cpp_abi as abi
-from anyreel.kernels.cpp_library import describe
+from anyreel.kernels.cpp_library import describe, load_library
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -71,7 +73,11 @@ class Driver:
         # Leak checking needs ptrace, which containers often forbid.
         environment = {"ASAN_OPTIONS": "detect_leaks=0"} | dict(os.environ)
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
-        self.supported = dict(entry.split("=") for entry in self._process.stdout.readline().decode().split())
+        self.supported = self._read_pairs()
+        self.int8_name = self._read_pairs().get
+
+    def _read_pairs(self):
+        return dict(entry.split("=") for entry in self._process.stdout.readline().decode().split())
 
     def __enter__(self):
         return self
@@ -80,13 +86,13 @@ class Driver:
         self._process.communicate()
         assert self._process.returncode == 0
 
-    def attention(self, isa, q, k, v, *, scale, key_bias=None, table=None, return_lse=False):
+    def attention(self, isa, q, k, v, *, scale, key_bias=None, table=None, precision="native", return_lse=False):
         batch, queries, heads, head_dim = q.shape
         rows = queries if table is None else table.output_rows(queries)
         out = q.new_full((batch, rows, heads, head_dim), math.nan)  # shows a row that was never written
         lse = torch.full((batch, rows, heads), math.nan) if return_lse else None
         key_bias = None if key_bias is None else key_bias.contiguous()
-        problem = describe(int(self.supported[isa]), q, k, v, scale, key_bias, table, out, lse)
+        problem = describe(int(self.supported[isa]), q, k, v, scale, key_bias, table, precision, out, lse)
         problem.parallel = None
 
         tensors = {"q": q, "k": k, "v": v, "key_bias": key_bias, "out": out, "lse": lse}
@@ -102,3 +108,22 @@ class Driver:
             data = self._process.stdout.read(result.nbytes)
             ctypes.memmove(result.data_ptr(), data, len(data))
         return out, lse
+
+
+@contextmanager
+def starter():
+    """A function from "installed", "sanitized" or "arm" to that build, which runs until the context ends."""
+    with ExitStack() as running:
+
+        @cache
+        def start(kind):
+            if kind == "installed":
+                return load_library()
+            if "avx2" not in load_library().supported:
+                pytest.skip("the emulated builds need AVX2")
+            if kind == "sanitized":
+                return running.enter_context(Driver(build_sanitized()))
+            require("qemu-aarch64")
+            return running.enter_context(Driver("qemu-aarch64", build_arm()))
+
+        yield start

@@ -61,6 +61,7 @@ class CppKernel(Kernel):
         device_types=("cpu",),
         dtypes=abi.DTYPES,
         head_dims=range(1, abi.MAX_HEAD_DIM + 1),
+        precisions=abi.PRECISIONS,
         features=("table", "key_bias", "lse"),
     )
 
@@ -78,8 +79,18 @@ class CppKernel(Kernel):
             return error.why
         return None
 
+    def refusal(self, problem: AttentionProblem) -> str | None:
+        if (reason := self.needs.mismatch(problem)) or problem.precision == "native":
+            return reason
+        library, isa = load_library(), self.isa()
+        if library.int8_name(isa) is None:
+            return f"int8 needs dot-product instructions beside {isa}, which this CPU or this build of anyreel lacks"
+        return self_check(library, isa, problem.precision)
+
     def variant(self, problem: AttentionProblem) -> str:
         isa = self.isa()
+        if problem.precision == "int8":
+            return load_library().int8_name(isa) or ""
         return "avx512" if isa == "avx512_bf16" and problem.dtype == "float32" else isa
 
     def slower_than_sdpa(self, problem: AttentionProblem) -> str | None:
@@ -108,7 +119,7 @@ class CppKernel(Kernel):
         return_lse: bool,
     ) -> tuple[Tensor, Tensor | None]:
         return load_library().attention(
-            self.isa(), q, k, v, scale=scale, key_bias=key_bias, table=table, return_lse=return_lse
+            self.isa(), q, k, v, scale=scale, key_bias=key_bias, table=table, precision=precision, return_lse=return_lse
         )
 
 

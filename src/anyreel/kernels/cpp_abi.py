@@ -3,9 +3,10 @@
 import ctypes
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
 
-VERSION = 1
+VERSION = 2
 MAX_HEAD_DIM = 256
 DTYPES = ("float32", "bfloat16")
+PRECISIONS = ("native", "int8")
 OK, PAUSED, OUT_OF_MEMORY, INVALID_ARGUMENT = range(4)
 
 TABLE_ARRAYS = ("query_blocks", "key_blocks", "selected", "counts", "query_rows", "key_rows")
@@ -29,6 +30,7 @@ class Attention(ctypes.Structure):
         ("parallel", c_void_p),
         *_fields(c_int64, "batch", "heads", "queries", "keys", "head_dim"),
         ("scale", c_double),
+        ("precision", c_int64),
         *_fields(Tokens, "q", "k", "v"),
         ("key_bias", PerHead),
         *_fields(c_int64, "sparse", "query_block_count", "key_block_count", "width"),
@@ -43,6 +45,7 @@ def declare(library: ctypes.CDLL) -> None:
         (library.anyreel_isa_name, c_char_p, (c_int,)),
         (library.anyreel_isa_supported, c_int, (c_int,)),
         (library.anyreel_cpu_has_amx, c_int, ()),
+        (library.anyreel_int8_name, c_char_p, (c_int,)),
         (library.anyreel_attention_run, c_int, (POINTER(Attention), c_double, POINTER(c_void_p))),
         (library.anyreel_attention_free, None, (c_void_p,)),
         (library.anyreel_peak_loop, c_double, (c_int, c_int, c_int64)),

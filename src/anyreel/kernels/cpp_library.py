@@ -19,6 +19,11 @@ from anyreel.kernels.tables import BlockTable
 _FILE_NAME = "libanyreel.dll" if sys.platform == "win32" else "libanyreel.so"
 _REINSTALL = "reinstall anyreel with pip's --force-reinstall --no-deps --no-cache-dir"
 _SLICE_SECONDS = 0.25  # Python handles Ctrl-C only between calls
+# The largest error in any output of the self-check: a few times what rounding gives.
+_CHECK_LIMITS = {
+    "native": {torch.float32: 1e-5, torch.bfloat16: 2e-2},
+    "int8": {torch.float32: 4e-2, torch.bfloat16: 4e-2},
+}
 
 
 class CppUnavailableError(UnsupportedError):
@@ -49,6 +54,11 @@ class Library:
         self.supported = [name for index, name in enumerate(self.built) if self._c.anyreel_isa_supported(index)]
         self.cpu_has_amx = bool(self._c.anyreel_cpu_has_amx())
 
+    def int8_name(self, isa: str) -> str | None:
+        """The instructions that int8 uses with `isa` on this CPU, if it can run."""
+        name: bytes | None = self._c.anyreel_int8_name(self.built.index(isa))
+        return name.decode() if name else None
+
     def peak_loop(self, isa: str, dtype: str, iterations: int) -> float:
         """Run the multiply-add that attention uses, on registers alone. Returns the number of operations."""
         return float(self._c.anyreel_peak_loop(self.built.index(isa), abi.DTYPES.index(dtype), iterations))
@@ -63,6 +73,7 @@ class Library:
         scale: float,
         key_bias: Tensor | None = None,
         table: BlockTable | None = None,
+        precision: str = "native",
         return_lse: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """`Kernel.run`, and like it trusts its arguments."""
@@ -73,7 +84,7 @@ class Library:
         # These names keep any copy alive during the call. A lazily negated view's memory holds the wrong sign.
         q, k, v = q.resolve_neg(), k.resolve_neg(), v.resolve_neg()
         key_bias = None if key_bias is None else key_bias.resolve_neg().contiguous()
-        self._run(describe(self.built.index(isa), q, k, v, scale, key_bias, table, out, lse))
+        self._run(describe(self.built.index(isa), q, k, v, scale, key_bias, table, precision, out, lse))
         return out, lse
 
     def _run(self, problem: abi.Attention) -> None:
@@ -100,6 +111,7 @@ def describe(
     scale: float,
     key_bias: Tensor | None,
     table: BlockTable | None,
+    precision: str,
     out: Tensor,
     lse: Tensor | None,
 ) -> abi.Attention:
@@ -107,7 +119,7 @@ def describe(
     batch, rows, heads, head_dim = out.shape
     dtype = abi.DTYPES.index(str(q.dtype).removeprefix("torch."))
     problem = abi.Attention(isa, dtype, torch.get_num_threads(), openmp_entry(), batch, heads, rows, k.shape[1])
-    problem.head_dim, problem.scale = head_dim, scale
+    problem.head_dim, problem.scale, problem.precision = head_dim, scale, abi.PRECISIONS.index(precision)
     problem.q, problem.k, problem.v = (abi.Tokens(x.data_ptr(), *x.stride()) for x in (q, k, v))
     problem.out = out.data_ptr()
     if lse is not None:
@@ -143,7 +155,7 @@ def load_library() -> Library:
 
 
 @cache
-def self_check(library: Library, isa: str) -> str | None:
+def self_check(library: Library, isa: str, precision: str = "native") -> str | None:
     """How an instruction set gets a tiny problem wrong, if it does. Compilers and CPUs vary more than tests can."""
     queries, keys, head_dim = 81, 141, 75  # whole and partial strips, tiles and panels
     generator = torch.Generator(device="cpu").manual_seed(0)
@@ -153,9 +165,10 @@ def self_check(library: Library, isa: str) -> str | None:
     # NumPy, so that no torch operation here is large enough to start OpenMP, which hangs in a forked process.
     weights = math.e ** (q.numpy() @ k.numpy().T / 8)
     expected = weights @ v.numpy() / weights.sum(-1, keepdims=True)
-    for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 2e-2)):
-        out, _ = library.attention(isa, *inputs.to(dtype).split([queries, keys, keys], 1), scale=1 / 8)
+    for dtype, tolerance in _CHECK_LIMITS[precision].items():
+        out, _ = library.attention(isa, *inputs.to(dtype).split([queries, keys, keys], 1), scale=1 / 8, precision=precision)
         error = abs(out[0, :, 0].double().numpy() - expected).max()
         if not error <= tolerance:
-            return f"its {isa} code failed a self-check, with an error of {error:.1e} in {dtype}"
+            code = isa if precision == "native" else f"{isa} {precision}"
+            return f"its {code} code failed a self-check, with an error of {error:.1e} in {dtype}"
     return None

@@ -35,6 +35,16 @@ ARITHMETIC __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) { LANES(__m512, 
 // The second operand wins when either is NaN.
 ARITHMETIC __m512 _mm512_max_ps(__m512 a, __m512 b) { LANES(__m512, 16, a[i] > b[i] ? a[i] : b[i]); }
 ARITHMETIC __m512i _mm512_slli_epi32(__m512i a, unsigned bits) { return a << bits; }
+ARITHMETIC __m512i _mm512_or_si512(__m512i a, __m512i b) { return a | b; }
+ARITHMETIC __m512i _mm512_set1_epi32(int x) { LANES(__m512i, 16, x); }
+ARITHMETIC __m512 _mm512_cvtepi32_ps(__m512i a) { LANES(__m512, 16, float(int32_t(a[i]))); }
+ARITHMETIC __m512i _mm512_cvtps_epi32(__m512 a) { LANES(__m512i, 16, _mm_cvtss_si32(_mm_set_ss(a[i]))); }
+
+// Unsigned bytes of the first factor times signed bytes of the second. Nothing saturates.
+ARITHMETIC __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
+    for (int bit = 0; bit < 32; bit += 8) sum += (a >> bit & 255) * (((b >> bit & 255) ^ 128) - 128);
+    return sum;
+}
 
 ARITHMETIC __m512 _mm512_permutex2var_ps(__m512 a, __m512i index, __m512 b) {
     LANES(__m512, 16, (index[i] & 16 ? b : a)[index[i] & 15]);

@@ -1,0 +1,173 @@
+// The format with both products in 8 bits: how fp32 or bf16 inputs become bytes. int8_products.h multiplies them.
+//
+// Only what varies within a head is rounded. With q and k as a centre plus a deviation,
+//     q . k = dq . dk + q_centre . dk + q . k_centre.
+// The first term is the 8-bit product. The second joins the key's bias. The third is the same for all keys, so it only
+// shifts the log-sum-exp. Then each query, key and value has a *step* of its own: what 1 stands for in its bytes.
+#pragma once
+
+#include <math.h>
+
+#include "attention/formats.h"
+
+namespace anyreel {
+namespace {
+
+template <class S>
+struct Int8 {
+    using Simd = S;
+    static constexpr bool kQuantized = true;
+    static constexpr int kPack = 4, kExpDegree = 3;
+
+    // The words that follow a query's bytes, and a key's. kOffsetSum is an integer that cancels S::kQueryOffset.
+    static constexpr int kQueryStep = 0, kLseShift = 1, kQueryExtras = 2;
+    static constexpr int kBias = 0, kKeyStep = 1, kValueStep = 2, kOffsetSum = 3, kKeyExtras = 4;
+
+    static void calibrate(const Layout& layout, const Rows& q, const Sample& queries, const Rows& k, const Rows& v,
+                          const Sample& keys, Calibration& c) {
+        memset(&c, 0, sizeof c);
+        Row q_spread, k_spread;
+        measure(q, queries, layout.head_dim, c.q.centre, q_spread);
+        measure(k, keys, layout.head_dim, c.k.centre, k_spread);
+        measure(v, keys, layout.head_dim, c.v.centre, c.v_spread);
+        for (int i = 0; i < layout.head_dim; ++i) {
+            // A channel that is large in only one of q and k shares its range with the other. The product is the same.
+            c.q.gain[i] = sqrtf(k_spread[i]) / sqrtf(q_spread[i]);
+            c.k.gain[i] = 1 / c.q.gain[i];
+            c.v.gain[i] = 1 / c.v_spread[i];
+        }
+    }
+
+    static void pack_query(const Layout& layout, const Calibration& c, const Rows& q, int64_t row, float* words) {
+        const int dims = layout.head_dim;
+        float* const extras = words + layout.key_words;
+        Row x;
+        Levels levels;
+        read(q, row, dims, x);
+        extras[kLseShift] = layout.scale * dot(x, c.k.centre, dims);
+        subtract(c.q.centre, dims, x);
+        extras[kQueryStep] = layout.scale * quantize(x, c.q.gain, dims, levels);
+        put_bytes(levels, S::kQueryOffset, layout.key_words, words);
+    }
+
+    // Fills one of a record's keys, and byte `slot` of its value words. The slots must come in order.
+    static void pack_key(const Layout& layout, const Calibration& c, const Rows& k, const Rows& v, const float* bias,
+                         int32_t row, int slot, float* words, float* values) {
+        const int dims = layout.head_dim, padded = layout.key_words * kPack;
+        float* const extras = words + layout.key_words;
+        if (slot == 0) memset(values, 0, padded * sizeof(float));
+        if (row == kPaddingKey) {
+            memset(words, 0, (layout.key_words + kKeyExtras) * sizeof(float));
+            extras[kBias] = -INFINITY;
+            return;
+        }
+
+        Row x;
+        Levels levels;
+        read(k, row, dims, x);
+        subtract(c.k.centre, dims, x);
+        extras[kBias] = (bias ? bias[row] : 0.f) + layout.scale * dot(x, c.q.centre, dims);
+        extras[kKeyStep] = quantize(x, c.k.gain, dims, levels);
+        put_bytes(levels, 0, layout.key_words, words);
+        int32_t offset_sum = 0;
+        for (int i = 0; i < dims; ++i) offset_sum -= S::kQueryOffset * levels[i];
+        memcpy(extras + kOffsetSum, &offset_sum, sizeof offset_sum);
+
+        read(v, row, dims, x);
+        subtract(c.v.centre, dims, x);
+        extras[kValueStep] = quantize(x, c.v.gain, dims, levels);
+        for (int i = 0; i < dims; ++i) {
+            const uint32_t word = bits_of(values[i]) | uint32_t(uint8_t(levels[i])) << 8 * slot;
+            memcpy(values + i, &word, sizeof word);
+        }
+    }
+
+    // Undoes the values' calibration in a query's weighted sums. `total` adds up the weights as they were before
+    // rounding, so a key whose weight rounds to zero still counts, with the centre as its value.
+    static void restore(const Calibration& c, float total, int dims, float* sums) {
+        for (int i = 0; i < dims; ++i) sums[i] = sums[i] * c.v_spread[i] + total * c.v.centre[i];
+    }
+
+    static uint32_t bits_of(const float& x) {
+        uint32_t bits;
+        memcpy(&bits, &x, sizeof bits);
+        return bits;
+    }
+
+private:
+    // Both are filled with zeros up to a whole vector.
+    using Row = float[ANYREEL_MAX_HEAD_DIM];
+    using Levels = int8_t[ANYREEL_MAX_HEAD_DIM];
+
+    static int whole_vectors(int dims) { return parts(dims, S::kLanes) * S::kLanes; }
+
+    static void read(const Rows& from, int64_t row, int dims, float* x) {
+        S::store(x + whole_vectors(dims) - S::kLanes, S::splat(0.f));
+        Float32<S>::pack_row(from, row, dims, x);
+    }
+
+    static void subtract(const float* centre, int dims, float* x) {
+        for (int i = 0; i < dims; i += S::kLanes) S::store(x + i, S::sub(S::load(x + i), S::load(centre + i)));
+    }
+
+    static float dot(const float* a, const float* b, int dims) {
+        auto sums = S::splat(0.f);
+        for (int i = 0; i < dims; i += S::kLanes) sums = S::fma(S::load(a + i), S::load(b + i), sums);
+        float lanes[S::kLanes], sum = 0;
+        S::store(lanes, sums);
+        for (float lane : lanes) sum += lane;
+        return sum;
+    }
+
+    // Compared as integers, NaN is the largest of all.
+    static float largest_magnitude(const float* x, int dims) {
+        int32_t largest = 0;
+        for (int i = 0; i < dims; ++i) {
+            const int32_t magnitude = int32_t(bits_of(x[i]) & 0x7fffffff);
+            largest = magnitude > largest ? magnitude : largest;
+        }
+        float result;
+        memcpy(&result, &largest, sizeof result);
+        return result;
+    }
+
+    // Rounds x * gain to -127..127 and returns the step. Bytes cannot hold NaN or infinity, so the step carries them.
+    static float quantize(float* x, const float* gain, int dims, int8_t* __restrict levels) {
+        for (int i = 0; i < dims; i += S::kLanes) S::store(x + i, S::mul(S::load(x + i), S::load(gain + i)));
+        const float largest = largest_magnitude(x, dims);
+        const float step = (largest < 1e-30f ? 1e-30f : largest) / 127, inverse = 1 / step;
+        // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+        for (int i = 0; i < whole_vectors(dims); ++i) levels[i] = int8_t(bits_of(x[i] * inverse + 12582912.f));
+        return step;
+    }
+
+    static void put_bytes(const int8_t* __restrict levels, int offset, int count, float* words) {
+        unsigned char* const bytes = reinterpret_cast<unsigned char*>(words);
+        for (int i = 0; i < count * kPack; ++i) bytes[i] = uint8_t(levels[i] + offset);
+    }
+
+    // Each channel's mean and standard deviation. Rows that are not finite are left out, or they would spoil the rest.
+    static void measure(const Rows& from, const Sample& sample, int dims, float* centre, float* spread) {
+        double sums[ANYREEL_MAX_HEAD_DIM] = {}, squares[ANYREEL_MAX_HEAD_DIM] = {}, count = 0, typical = 0;
+        for (int index = 0; index < sample.count; ++index) {
+            Row x;
+            read(from, sample.rows[index], dims, x);
+            if (!(largest_magnitude(x, dims) < INFINITY)) continue;
+            count += 1;
+            for (int i = 0; i < dims; ++i) sums[i] += x[i], squares[i] += double(x[i]) * x[i];
+        }
+        if (count == 0) count = 1;
+        for (int i = 0; i < dims; ++i) {
+            const double mean = sums[i] / count, variance = squares[i] / count - mean * mean;
+            centre[i] = float(mean);
+            spread[i] = variance > 0 ? float(sqrt(variance)) : 0;
+            typical += spread[i] / dims;
+        }
+        // A channel that is quiet in the sample may not be so in other rows.
+        const float least = typical > 1e-20 ? float(typical / 16) : 1;
+        for (int i = 0; i < dims; ++i) spread[i] = spread[i] < least ? least : spread[i];
+    }
+};
+
+}  // namespace
+}  // namespace anyreel

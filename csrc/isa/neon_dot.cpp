@@ -1,0 +1,10 @@
+#include "simd/neon_dot.h"
+
+#include "attention/kernel.h"
+#include "isa/isa.h"
+
+namespace anyreel {
+
+const Int8Extension kNeonDot = {"neon_dot", kHasNeonDot, kHasNeon, attention_ops<Int8<NeonDot>>()};
+
+}  // namespace anyreel
