@@ -13,7 +13,7 @@ struct Float32 {
     using Simd = S;
     using Vec = typename S::Vec;
     static constexpr bool kQuantized = false;
-    static constexpr int kPack = 1, kExpDegree = 5, kQueryExtras = 0, kKeyExtras = 1;
+    static constexpr int kPack = 1, kExpDegree = 5, kTileKeys = kMaxTileRecords, kQueryExtras = 0, kKeyExtras = 1;
 
     static Vec multiply_add(Vec a, Vec b, Vec sum) { return S::fma(a, b, sum); }
 
@@ -41,7 +41,7 @@ struct Bfloat16Pairs {
     using Simd = S;
     using Vec = typename S::Vec;
     static constexpr bool kQuantized = false;
-    static constexpr int kPack = 2, kExpDegree = 3, kQueryExtras = 0, kKeyExtras = 1;
+    static constexpr int kPack = 2, kExpDegree = 3, kTileKeys = kMaxTileRecords, kQueryExtras = 0, kKeyExtras = 1;
 
     static Vec multiply_add(Vec a, Vec b, Vec sum) { return S::dot_pairs(a, b, sum); }
 

@@ -18,6 +18,9 @@ struct Int8 {
     using Simd = S;
     static constexpr bool kQuantized = true;
     static constexpr int kPack = 4, kExpDegree = 3;
+    // A tile's weights share a step, and rounding them is most of the error. With this many, those that round to zero
+    // add up to a quarter of the largest at most.
+    static constexpr int kTileKeys = (S::kWeightLevels + 1) / 2;
 
     // The words that follow a query's bytes, and a key's. kOffsetSum is an integer that cancels S::kQueryOffset.
     static constexpr int kQueryStep = 0, kLseShift = 1, kQueryExtras = 2;

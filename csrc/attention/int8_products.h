@@ -78,7 +78,7 @@ ANYREEL_LEAF void int8_weights(const Layout& layout, const Tile& tile, int width
     using S = typename F::Simd;
     using Record = Bundle<S, F::kPack>;
     const int keys = tile.count * F::kPack;
-    float value_steps[kMaxTileRecords];
+    float value_steps[F::kTileKeys];
     bool finite = true;
     for (int key = 0; key < keys; ++key) {
         value_steps[key] = key_of<F>(layout, tile, key)[layout.key_words + F::kValueStep];

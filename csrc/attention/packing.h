@@ -21,7 +21,7 @@ template <class F>
 constexpr int kPanelRows = (16 << 10) / (kStripQueries<F> * int(sizeof(float)));
 
 template <class F>
-constexpr int kTileRecords = smaller(kPanelRows<F>, kMaxTileRecords / F::kPack);
+constexpr int kTileRecords = smaller(kPanelRows<F>, F::kTileKeys / F::kPack);
 
 // Every row of a strip has a lane for each query. The last strip of a block has only the vectors that it needs.
 template <class F>

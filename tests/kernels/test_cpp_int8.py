@@ -127,10 +127,11 @@ def test_outlying_channels_and_tokens_leave_the_others_their_precision(attention
 
 @pytest.mark.parametrize("sink", [0, 10])
 def test_flat_attention_over_a_videos_keys_has_no_bias(attention, sink):
-    """With a sink, each other key has 1/22,000 of its weight, far below one step of 8 bits, yet they hold 60% of all."""
+    """A sink outweighs each other key thousands of times, yet they hold most of the weight, and favour late values."""
     q, k, v = inputs(4, 32_760, 16)
     v += torch.linspace(0, 2, 32_760)[:, None, None]
-    bias = torch.zeros(1, 1, 32_760).index_fill(2, torch.tensor(0), sink)
+    v[:, 0] = 1  # the mean, so that the rounding of this one value does not hide a bias in the rest
+    bias = torch.linspace(-1, 1, 32_760)[None, None].index_fill(2, torch.tensor(0), sink)
     error, lse_error = errors(attention, q / 4, k, v, key_bias=bias)
     assert error < 0.005
     assert lse_error < 0.005
