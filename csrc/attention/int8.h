@@ -149,13 +149,26 @@ private:
         for (int i = 0; i < count * kPack; ++i) bytes[i] = uint8_t(levels[i] + offset);
     }
 
-    // Each channel's mean and standard deviation. Rows that are not finite are left out, or they would spoil the rest.
-    static void measure(const Rows& from, const Sample& sample, int dims, float* centre, float* spread) {
-        double sums[ANYREEL_MAX_HEAD_DIM] = {}, squares[ANYREEL_MAX_HEAD_DIM] = {}, count = 0, typical = 0;
+    // The magnitude from which a row is an outlier: 32 times the geometric mean of those that are finite and not zero.
+    static float outlier_limit(const Rows& from, const Sample& sample, int dims) {
+        float logarithms = 0, count = 0;
         for (int index = 0; index < sample.count; ++index) {
             Row x;
             read(from, sample.rows[index], dims, x);
-            if (!(largest_magnitude(x, dims) < INFINITY)) continue;
+            const float largest = largest_magnitude(x, dims);
+            if (largest > 0 && largest < INFINITY) logarithms += logf(largest), count += 1;
+        }
+        return count ? 32 * expf(logarithms / count) : 0;
+    }
+
+    // Each channel's mean and standard deviation, without outliers or NaN: one such row would spoil all the others.
+    static void measure(const Rows& from, const Sample& sample, int dims, float* centre, float* spread) {
+        double sums[ANYREEL_MAX_HEAD_DIM] = {}, squares[ANYREEL_MAX_HEAD_DIM] = {}, count = 0, typical = 0;
+        const float limit = outlier_limit(from, sample, dims);
+        for (int index = 0; index < sample.count; ++index) {
+            Row x;
+            read(from, sample.rows[index], dims, x);
+            if (!(largest_magnitude(x, dims) < limit)) continue;
             count += 1;
             for (int i = 0; i < dims; ++i) sums[i] += x[i], squares[i] += double(x[i]) * x[i];
         }

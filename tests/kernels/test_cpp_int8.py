@@ -125,6 +125,15 @@ def test_outlying_channels_and_tokens_leave_the_others_their_precision(attention
     assert relative_error(out[..., 1:], reference_attention(q, k, v, scale=0.2)[0][..., 1:]) <= LIMIT
 
 
+def test_a_huge_token_does_not_spoil_queries_that_do_not_see_it(attention):
+    q, k, v = inputs(40, 100, 16)
+    table = BlockTable.from_mask(torch.eye(2, dtype=torch.bool)[None, None], even_blocks(40, 20), even_blocks(100, 50))
+    expected, _ = reference_attention(q, k, v, table=table)
+    for x in (q, k, v):
+        x[:, -1] *= 1e6
+    assert relative_error(attention(q, k, v, scale=0.25, table=table)[0][:, :20], expected[:, :20]) <= LIMIT
+
+
 @pytest.mark.parametrize("sink", [0, 10])
 def test_flat_attention_over_a_videos_keys_has_no_bias(attention, sink):
     """A sink outweighs each other key thousands of times, yet they hold most of the weight, and favour late values."""
