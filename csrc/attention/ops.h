@@ -1,7 +1,7 @@
 // What the scheduler asks of an instruction set. Plain data only, because differently compiled files share it.
 //
 // A *word* is 32 bits, typed as float, that hold `pack` numbers: one fp32, two bf16 or four int8.
-// A *record* holds `pack` keys: for each its words and *extras* (its bias first), then a word of values for each dimension.
+// A *record* holds `pack` keys: for each its words and *extras* (the bias first), then a value word for each dimension.
 // A *tile* is a list of records from anywhere in a head, so short blocks add up to full tiles without a copy.
 // A *strip* is as many queries as a product keeps in vector lanes, transposed, with their running softmax.
 #pragma once

@@ -13,7 +13,8 @@ if(ANYREEL_X86)
     # Guarding every emulated vector on the stack is slow to compile. The AVX2 file guards the same arrays.
     set_source_files_properties("${csrc}/isa/avx512.cpp" "${csrc}/isa/avx512_bf16.cpp"
         "${csrc}/isa/avx512_vnni.cpp" TARGET_DIRECTORY kernels
-        PROPERTIES COMPILE_OPTIONS "-I${CMAKE_CURRENT_SOURCE_DIR}/emulated;-mavx2;-mfma;-Wno-psabi;--param=asan-stack=0")
+        PROPERTIES COMPILE_OPTIONS
+        "-I${CMAKE_CURRENT_SOURCE_DIR}/emulated;-mavx2;-mfma;-Wno-psabi;--param=asan-stack=0")
 else()
     target_sources(driver PRIVATE "${csrc}/cpu.cpp")
 endif()

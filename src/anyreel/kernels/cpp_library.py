@@ -166,7 +166,9 @@ def self_check(library: Library, isa: str, precision: str = "native") -> str | N
     weights = math.e ** (q.numpy() @ k.numpy().T / 8)
     expected = weights @ v.numpy() / weights.sum(-1, keepdims=True)
     for dtype, tolerance in _CHECK_LIMITS[precision].items():
-        out, _ = library.attention(isa, *inputs.to(dtype).split([queries, keys, keys], 1), scale=1 / 8, precision=precision)
+        out, _ = library.attention(
+            isa, *inputs.to(dtype).split([queries, keys, keys], 1), scale=1 / 8, precision=precision
+        )
         error = abs(out[0, :, 0].double().numpy() - expected).max()
         if not error <= tolerance:
             code = isa if precision == "native" else f"{isa} {precision}"
