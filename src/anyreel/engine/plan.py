@@ -116,6 +116,8 @@ def plan_request(family: Family, execution: Execution, given: Given) -> Plan:
         warnings.append(message)
     shape = family.attention_shape(request)
     kernel = _plan_attention(execution, shape, request)
+    if kernel and kernel.variant == "avx2" and execution.speedups.attention.precision == "int8":
+        warnings.append("Without VNNI, int8 attention is no faster than exact. Leave attention_precision out.")
     model = {
         "name": checkpoint.name,
         "revision": checkpoint.revision,
