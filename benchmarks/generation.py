@@ -72,19 +72,18 @@ def _rows(device: platforms.Device, options: argparse.Namespace) -> Iterator[Row
             build(folder := Path(scratch, "wan"), Shape(layers=options.layers, text_layers=2))
             frames, height, width = options.video
             size = {"num_frames": frames, "height": height, "width": width, "num_inference_steps": options.steps}
-            yield from _time(folder, device, variants, {"prompt": "a fox crossing a frozen lake"} | size)
+            yield from _time(folder, device, variants, size)
 
 
 def _check_pictures(device: platforms.Device, variants: dict[str, dict[str, Any]]) -> Iterator[Row]:
     """In float32 the frames must match stock's. In the device's own dtype they must show what was asked for."""
     demo = open_checkpoint("demo")
     request = {name: value for name, value in demo.profile["defaults"].items() if name != "fps"}
-    request["prompt"] = _SCENE.prompt
     with platforms.tf32(False):
-        expected = _stock(demo.folder, device, torch.float32, request)()
+        expected = _stock(demo.folder, device, torch.float32, request)(_SCENE.prompt)
 
     def check(settings: dict[str, Any]) -> Row:
-        result = anyreel.Generator("demo", device=str(device), **settings).generate(seed=0, **request)
+        result = anyreel.Generator("demo", device=str(device), **settings).generate(_SCENE.prompt, seed=0, **request)
         reading, decibels = read_clip(result.frames[0]), psnr(result.frames[0], expected)
         shown = (reading.colour, reading.direction) == (_SCENE.colour, _SCENE.direction)
         matches = decibels >= _PARITY_DB or "dtype" not in settings
@@ -102,11 +101,11 @@ def _time(
 ) -> Iterator[Row]:
     """Each contender in turn has the device to itself, and is timed on its second run."""
 
-    def timed(run: Callable[[], object]) -> Row:
-        run()
+    def timed(run: Callable[[str], object]) -> Row:
+        run("a kite over the sea")  # Another prompt, or our cache would spare us the text encoder.
         device.reset_peak_memory()
         start = time.perf_counter()
-        run()
+        run("a fox crossing a frozen lake")
         device.synchronize()
         return {"seconds": time.perf_counter() - start, "peak_gb": device.memory().peak / 1e9}
 
@@ -122,12 +121,12 @@ def _time(
         yield {"time": name} | row | ({"speed_up": stock["seconds"] / row["seconds"]} if "seconds" in row else {})
 
 
-def _stock(folder: Path, device: platforms.Device, dtype: torch.dtype, request: dict[str, Any]) -> Callable[[], Any]:
+def _stock(folder: Path, device: platforms.Device, dtype: torch.dtype, request: dict[str, Any]) -> Callable[[str], Any]:
     pipeline = diffusers.WanPipeline.from_pretrained(folder, dtype=dtype).to(device.torch_device)
     pipeline.set_progress_bar_config(disable=True)
 
-    def run() -> np.ndarray:
-        frames = pipeline(generator=torch.Generator().manual_seed(0), **request).frames[0]
+    def run(prompt: str) -> np.ndarray:
+        frames = pipeline(prompt, generator=torch.Generator().manual_seed(0), **request).frames[0]
         return (frames * 255).round().astype(np.uint8)
 
     return run

@@ -57,9 +57,9 @@ def _skipped(report: dict[str, Any]) -> float:
     steps = report["settings"]["num_inference_steps"]["value"]
     if "skipped_steps" in report["outcomes"]:
         return len(report["outcomes"]["skipped_steps"][0]) / steps
-    runs = report["attention"]["ran"]
-    sparse_calls = sum(run["calls"] for run in runs) / 2 * (1 - _DENSE_STEPS)  # Half of all calls are cross-attention.
-    return sum(run["keys_skipped"] * run["calls"] for run in runs) / sparse_calls
+    shares = [run["keys_skipped"] for run in report["attention"]["ran"] if run["method"] != "dense"]
+    # The report averages over each kernel's calls, so where one kernel took the dense steps too, they dilute it.
+    return shares[0] / (1 - _DENSE_STEPS) if len(shares) == 1 else max(shares, default=0.0)
 
 
 def main(argv: list[str] | None = None) -> None:

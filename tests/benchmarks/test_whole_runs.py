@@ -20,6 +20,6 @@ def test_the_generation_check_passes_here_and_fails_on_a_wrong_picture(tmp_path,
     assert parity["psnr"] >= 50
     assert "cannot run nvfp4" in nvfp4["not run:"]
     monkeypatch.setattr(
-        generation, "_stock", lambda *_: lambda: torch.zeros(29, 128, 128, 3, dtype=torch.uint8).numpy()
+        generation, "_stock", lambda *_: lambda _: torch.zeros(29, 128, 128, 3, dtype=torch.uint8).numpy()
     )
     assert generation.main(arguments) == 1
