@@ -9,7 +9,7 @@ from anyreel.errors import SettingsError
 from anyreel.kernels.dispatch import run_kernel
 from anyreel.kernels.registry import KERNELS, AttentionProblem, check_kernel
 from anyreel.kernels.selection import load_kernel, unavailability
-from anyreel.kernels.tables import BlockTable
+from anyreel.kernels.self_check import masking
 
 # By precision, or at native precision by dtype.
 _TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2, "int8": 0.05, "fp8": 0.1, "fp4": 0.25}
@@ -55,17 +55,7 @@ def self_test(name: str, device: str | torch.device) -> float:
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(shape, generator=generator, device="cpu").to(getattr(torch, problem.dtype))
 
-    hidden = torch.zeros(tokens, tokens, dtype=torch.bool, device="cpu")
-    table = key_bias = None
-    if problem.table:  # the first 70 queries see only the keys after the first 70
-        hidden[:70, :70] = True
-        blocks = torch.tensor([[[[0, 70], [70, tokens - 70]]]], dtype=torch.int32, device=device)
-        table = BlockTable.from_mask(torch.tensor([[[[False, True], [True, True]]]], device=device), blocks, blocks)
-    if problem.key_bias:
-        hidden[:, -9:] = True
-        key_bias = torch.zeros(1, 1, tokens, dtype=torch.float32, device=device)
-        key_bias[..., -9:] = -math.inf
-
+    hidden, table, key_bias = masking(problem, masked_keys=9)
     q, k, v = inputs.to(device)
     out, _ = run_kernel(q, k, v, key_bias=key_bias, table=table, precision=problem.precision, kernel=name)
     q, k, v = inputs.double().transpose(2, 3)

@@ -75,17 +75,7 @@ def _fault(run: Run, problem: AttentionProblem) -> str | None:
     inputs = inputs.to(getattr(torch, problem.dtype))
     scale = 0.5 * problem.head_dim**-0.5  # not the default, which a kernel might use regardless
 
-    hidden = torch.zeros(tokens, tokens, dtype=torch.bool, device="cpu")
-    table = key_bias = None
-    if problem.table:  # the first 70 queries see only the keys after the first 70
-        hidden[:70, :70] = True
-        blocks = torch.tensor([[[[0, 70], [70, tokens - 70]]]], dtype=torch.int32, device=device)
-        table = BlockTable.from_mask(torch.tensor([[[[False, True], [True, True]]]], device=device), blocks, blocks)
-    if problem.key_bias:
-        hidden[:, -40:] = True
-        key_bias = torch.zeros(1, 1, tokens, dtype=torch.float32, device=device)
-        key_bias[..., -40:] = -math.inf
-
+    hidden, table, key_bias = masking(problem, masked_keys=40)
     given = inputs.to(device, copy=True)
     out, lse = run(
         *given, scale=scale, key_bias=key_bias, table=table, precision=problem.precision, return_lse=problem.lse
@@ -107,3 +97,19 @@ def _fault(run: Run, problem: AttentionProblem) -> str | None:
         if not error <= limit:
             return f"its {name} is off by {float(error):.2g}, where {limit:g} is allowed"
     return None
+
+
+def masking(problem: AttentionProblem, masked_keys: int) -> tuple[Tensor, BlockTable | None, Tensor | None]:
+    """The query-key pairs hidden in a test problem, and the table and key bias that hide them."""
+    tokens, device = problem.keys, problem.device
+    hidden = torch.zeros(tokens, tokens, dtype=torch.bool, device="cpu")
+    table = key_bias = None
+    if problem.table:  # the first 70 queries see only the keys after the first 70
+        hidden[:70, :70] = True
+        blocks = torch.tensor([[[[0, 70], [70, tokens - 70]]]], dtype=torch.int32, device=device)
+        table = BlockTable.from_mask(torch.tensor([[[[False, True], [True, True]]]], device=device), blocks, blocks)
+    if problem.key_bias:
+        hidden[:, -masked_keys:] = True
+        key_bias = torch.zeros(1, 1, tokens, dtype=torch.float32, device=device)
+        key_bias[..., -masked_keys:] = -math.inf
+    return hidden, table, key_bias
