@@ -9,6 +9,7 @@ import pytest
 
 import anyreel
 from anyreel.cli import main
+from anyreel.cli.prompt_file import read_prompts
 from anyreel.engine.runner import Runner
 from anyreel.media import read_metadata
 
@@ -125,6 +126,21 @@ def test_a_batch_completes_a_partial_set_and_knows_its_model_by_any_path(generat
     assert "1 skipped" in generate(*words, "--model", f"{wan}/")[2]
     Path(files[1]).unlink()
     assert generate(*words)[:2] == (0, "\n".join(files) + "\n")
+
+
+def test_a_batch_keeps_a_file_that_appears_while_it_runs(generate, monkeypatch):
+    Path("prompts.txt").write_text("a fox")
+    (prompt,) = read_prompts("prompts.txt")
+    run = Runner.run
+
+    def taking_the_name(*args):
+        prompt.output("clip.gif").write_text("mine")
+        return run(*args)
+
+    monkeypatch.setattr(Runner, "run", taking_the_name)
+    code, out, _ = generate("--prompt-file", "prompts.txt", "-o", "clip.gif")
+    assert (code, read_metadata(out.strip())["prompt"]) == (0, "a fox")
+    assert prompt.output("clip.gif").read_text() == "mine"
 
 
 def test_a_video_that_cannot_be_written_in_the_end_is_saved_elsewhere(generate, monkeypatch, tmp_path):

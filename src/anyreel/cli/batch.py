@@ -21,19 +21,21 @@ logger = logging.getLogger(__name__)
 
 def run_batch(generator: Generator, prompts: list[Prompt], arguments: argparse.Namespace, report: ReportFile) -> int:
     # Every prompt is planned first, so that a mistake stops the batch before it starts and not an hour in.
-    finished = {prompt: _finished_files(generator, prompt, arguments) for prompt in prompts}
-    # Whatever still stands in the way is part of an unfinished set with these same settings.
-    replacing = argparse.Namespace(**vars(arguments) | {"overwrite": True})
+    files = {prompt: _files(generator, prompt, arguments) for prompt in prompts}
     earlier = {tuple(run.get("paths", ())): run.get("report") for run in report.earlier.get("runs", ())}
     runs: list[dict[str, Any]] = []
     for number, prompt in enumerate(prompts, 1):
-        if paths := [str(path) for path in finished[prompt]]:
+        wanted, made = files[prompt]
+        if made == wanted:
+            paths = [str(path) for path in made]
             logger.info("[%d/%d] Already made: %s", number, len(prompts), prompt.text)
             print(*paths, sep="\n", flush=True)
             outcome = {"status": "skipped", "paths": paths, "report": earlier.get(tuple(paths))}
         else:
             logger.info("[%d/%d] %s", number, len(prompts), prompt.text)
-            outcome = _generate(generator, prompt, replacing)
+            # Part of a set with these same settings is ours to replace.
+            options = argparse.Namespace(**vars(arguments) | {"overwrite": arguments.overwrite or bool(made)})
+            outcome = _generate(generator, prompt, options)
         runs.append({"line": prompt.line, "prompt": prompt.text} | outcome)
         if outcome["status"] != "skipped" or number == len(prompts):
             report.write({"version": REPORT_VERSION, "runs": runs})
@@ -46,8 +48,8 @@ def run_batch(generator: Generator, prompts: list[Prompt], arguments: argparse.N
     return 0
 
 
-def _finished_files(generator: Generator, prompt: Prompt, arguments: argparse.Namespace) -> list[Path]:
-    """The prompt's files if they exist and were made with these settings. Refuses to replace any others unasked."""
+def _files(generator: Generator, prompt: Prompt, arguments: argparse.Namespace) -> tuple[list[Path], list[Path]]:
+    """The prompt's files, and those of them already made with these settings. Refuses to replace others unasked."""
     plan = generator.plan(prompt.text)
     wanted = recorded_settings(plan)
     shape = {
@@ -63,9 +65,9 @@ def _finished_files(generator: Generator, prompt: Prompt, arguments: argparse.Na
     for path in existing:
         if difference := _difference(read_metadata(path), wanted, ignored):
             if arguments.overwrite:
-                return []
+                return paths, []
             raise OutputError(f"{path} exists, but {difference}. Choose another name, or pass --overwrite.")
-    return paths if existing == paths else []
+    return paths, existing
 
 
 def _difference(made: dict[str, Any] | None, wanted: dict[str, Any], ignored: set[str]) -> str | None:
