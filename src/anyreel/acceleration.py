@@ -14,9 +14,8 @@ from anyreel.families.attention_setup import AttentionSetup
 from anyreel.families.denoisers import check_denoiser, find_denoisers, speed_up, speed_up_decoder
 from anyreel.families.speedups import SETTINGS, Speedups
 from anyreel.kernels import select_kernel
-from anyreel.kernels.linear.frozen import FrozenLinear
 from anyreel.optimize.linears import describe_linears
-from anyreel.optimize.quantize import check_linears, convert_linears
+from anyreel.optimize.quantize import check_linears, convert_linears, quantizations
 from anyreel.platforms import Device, resolve_device
 from anyreel.settings import EngineSettings
 
@@ -36,8 +35,8 @@ def accelerate(pipeline: Any, **settings: Any) -> dict[str, Any]:
         )
     speedups = Speedups.from_settings(gather(None, given).parse(EngineSettings))
     denoisers = _denoisers(pipeline)
-    if speedups.quantize is None and (earlier := _quantization(denoisers)):
-        speedups = replace(speedups, quantize=earlier)
+    if speedups.quantize is None and (earlier := set[str]().union(*map(quantizations, denoisers.values()))):
+        speedups = replace(speedups, quantize=min(earlier))
 
     # Everything is checked before anything is changed.
     if speedups.step_cache and not hasattr(pipeline, "scheduler"):
@@ -80,11 +79,6 @@ def _denoisers(pipeline: Any) -> dict[str, nn.Module]:
     if not found:
         raise UnsupportedError(f"This {type(pipeline).__name__} has no transformer or UNet. Pass its denoiser itself.")
     return {name: getattr(denoiser, "_orig_mod", denoiser) for name, denoiser in found.items()}
-
-
-def _quantization(denoisers: dict[str, nn.Module]) -> str | None:
-    layers = (layer for denoiser in denoisers.values() for layer in denoiser.modules())
-    return next((layer.quantize for layer in layers if isinstance(layer, FrozenLinear) and layer.quantize), None)
 
 
 def _kernel(denoiser: nn.Module, setup: AttentionSetup, device: Device, dtype: torch.dtype) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Wraps a module's forward in a way that lives alongside Diffusers' and accelerate's own hooks."""
 
+import inspect
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from typing import Any, TypeVar
 
 from diffusers.hooks import HookRegistry, ModelHook
@@ -42,6 +43,16 @@ def ensure_hook(module: Any, kind: type[Kind]) -> Kind:
     if offloaded:
         module._old_forward, module.forward = module.forward, outer
     return hook
+
+
+def named_arguments(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of `module`, all by name."""
+    return dict(zip(_parameter_names(type(module).forward), args, strict=False)) | kwargs
+
+
+@cache
+def _parameter_names(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
 
 
 def _name(kind: type) -> str:

@@ -15,10 +15,15 @@ from anyreel.platforms import resolve_device
 _WEIGHT_HOOKS = ("offload", "layerwise_casting", "streaming")
 
 
+def quantizations(model: nn.Module) -> set[str]:
+    """The formats of the layers that we have quantized."""
+    return {layer.quantize for layer in model.modules() if isinstance(layer, FrozenLinear) and layer.quantize}
+
+
 def check_linears(model: nn.Module, quantize: str | None) -> tuple[str, ...]:
     """Raise whatever `convert_linears` would, and change nothing. Returns cautions for the user."""
     quantize = check_quantize(quantize)
-    present = {layer.quantize for layer in model.modules() if isinstance(layer, FrozenLinear) and layer.quantize}
+    present = quantizations(model)
     if quantize is None or present == {quantize}:
         return ()
     obstacle = f"it is already {min(present)}. Load it again first." if present else _obstacle(model)

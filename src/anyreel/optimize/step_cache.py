@@ -7,7 +7,6 @@ EasyCache (arXiv 2507.02860).
 """
 
 import copy
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anyreel.optimize.hooks import Hook, ensure_hook, find_hook
+from anyreel.optimize.hooks import Hook, ensure_hook, find_hook, named_arguments
 
 # The first steps decide the layout, and an error there changes the whole video.
 _WARM_UP_SHARE = 0.2
@@ -98,7 +97,8 @@ class _StepCache(Hook):
             self.run = _Run(scheduler.timesteps)
         run = self.run
         latents = args[0] if args else kwargs["hidden_states" if "hidden_states" in kwargs else "sample"]
-        self._advance(run, scheduler, latents, _timestep(module, args, kwargs))
+        timestep = torch.as_tensor(named_arguments(module, args, kwargs)["timestep"]).max().item()
+        self._advance(run, scheduler, latents, timestep)
 
         last = run.passes.get(run.branch)
         if last is not None and last.latents.shape != latents.shape:  # Some pipelines drop guidance part of the way.
@@ -125,11 +125,6 @@ class _StepCache(Hook):
             run.skipped.append(run.step)
         else:
             run.expected_change = 0.0
-
-
-def _timestep(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
-    given = dict(zip(list(inspect.signature(type(module).forward).parameters)[1:], args, strict=False)) | kwargs
-    return torch.as_tensor(given["timestep"]).max().item()
 
 
 def _size(values: Tensor) -> float:

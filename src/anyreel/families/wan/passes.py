@@ -1,6 +1,5 @@
 """What the attention layers need to know about the pass in progress, gathered as the transformer is entered."""
 
-import inspect
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +9,7 @@ from diffusers.hooks.hooks import BaseState, StateManager
 from torch import Tensor
 
 from anyreel.attention import AttentionContext
-from anyreel.optimize.hooks import Hook
+from anyreel.optimize.hooks import Hook, named_arguments
 
 
 @dataclass
@@ -64,8 +63,7 @@ class Passes(Hook):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        names = list(inspect.signature(type(transformer).forward).parameters)[1:]
-        arguments = dict(zip(names, args, strict=False)) | kwargs
+        arguments = named_arguments(transformer, args, kwargs)
         sides = arguments["hidden_states"].shape[2:]
         self.grid = tuple(side // patch for side, patch in zip(sides, transformer.config.patch_size, strict=True))
         branch = self._locate(len(transformer.blocks))
