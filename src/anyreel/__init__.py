@@ -11,6 +11,7 @@ from anyreel.errors import (
     OutputError,
     SettingsError,
     UnsupportedError,
+    WorkerError,
 )
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ __all__ = [
     "Result",
     "SettingsError",
     "UnsupportedError",
+    "WorkerError",
     "accelerate",
 ]
 

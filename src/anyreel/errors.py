@@ -36,6 +36,10 @@ class CancelledError(GenerationError):
     """The caller's `cancel` event stopped the run."""
 
 
+class WorkerError(GenerationError):
+    """A worker process died or stopped answering. The next request starts fresh ones."""
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """The sentence that follows an unknown name: the nearest choice, or all of them."""
     known = sorted(choices)

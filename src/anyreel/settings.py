@@ -1,10 +1,11 @@
 """Every setting, declared once. Flags, config keys, environment variables and the docs derive from these classes."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from anyreel.errors import SettingsError, suggest
@@ -30,10 +31,36 @@ def _path_text(value: object) -> object:
     return str(value) if isinstance(value, Path) else value
 
 
+def _paths(value: object) -> object:
+    return [_path_text(item) for item in value] if isinstance(value, list | tuple) else [_path_text(value)]
+
+
+def _device_names(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def _byte_count(value: object) -> object:
+    if not isinstance(value, str):
+        return _not_boolean(value)
+    match = re.fullmatch(r"(\d+(?:\.\d*)?) *(?:([kmgt])(i?))?b?", value.strip().lower())
+    if match is None:
+        raise ValueError("it should be a size such as 8GB, 7.5GiB or 500MB")
+    power = "kmgt".index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _at_least_a_megabyte(size: int) -> int:
+    if size < 10**6:
+        raise ValueError("a plain number counts bytes, so give a unit, as in 8GB")
+    return size
+
+
 DType = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 PathText = Annotated[str, BeforeValidator(_path_text)]
+Paths = Annotated[list[str], BeforeValidator(_paths)]
+Bytes = Annotated[int, BeforeValidator(_byte_count), AfterValidator(_at_least_a_megabyte)]
 
 
 class _Declarations(BaseModel):
@@ -48,7 +75,13 @@ class EngineSettings(_Declarations):
     )
     revision: str | None = Field(None, description="The hub branch, tag or commit to use.")
     cache_dir: PathText | None = Field(None, description="Where downloads are kept, in place of the hub's own cache.")
-    device: Annotated[str, BeforeValidator(str)] = Field("auto", description="Where to run: cpu, cuda, cuda:1, 0, ...")
+    transformer: PathText | None = Field(
+        None, min_length=1, description="A safetensors or GGUF file to use in place of the checkpoint's transformer."
+    )
+    transformer_2: PathText | None = Field(None, min_length=1, description="The same for a second, low-noise expert.")
+    decoder: PathText = Field(
+        "auto", min_length=1, description="auto; full, which forbids blended tiles; or a TAEHV file or repo for drafts."
+    )
     dtype: DType = Field("auto", description="The denoiser's number format; auto takes the device's fastest.")
     vae_dtype: DType = Field("auto", description="The decoder's number format.")
     attention: str = Field("dense", description="The self-attention method: dense (exact), vsa, sta, ...")
@@ -58,6 +91,20 @@ class EngineSettings(_Declarations):
     quantize: str = Field("none", description="Store and multiply the weights in int8, int4, fp8 or nvfp4.")
     step_cache: Number = Field(0, ge=0, le=1, description="Skip steps while the expected change stays under this.")
     compile: bool = Field(False, description="Run the repeated blocks through torch.compile.")
+    device: Annotated[str, BeforeValidator(_device_names)] = Field(
+        "auto", description="Where to run: cpu, cuda, cuda:1, 0, ... or a list, with one for each worker."
+    )
+    offload: Literal["auto", "none", "components", "host", "disk"] = Field(
+        "auto", description="Where weights wait; auto takes the fastest placement that fits."
+    )
+    memory_limit: Bytes | None = Field(None, description="The most memory to use on each device, such as 8GB.")
+    workers: Integer = Field(1, ge=1, le=1024, description="Devices, or CPU processes, that share one video.")
+    replicas: Integer = Field(1, ge=1, le=1024, description="Copies of the model, each working on its own prompt.")
+    parallel: dict[str, Any] = Field({}, description="How workers share a video: ulysses, ring, guidance, shard.")
+    executor: Literal["auto", "inline", "processes", "ray"] = Field(
+        "auto", description="Where workers live; auto is this process for one, and local processes for more."
+    )
+    ray_address: str | None = Field(None, description="An existing Ray cluster to run on.")
 
 
 class Request(_Declarations):
@@ -65,15 +112,18 @@ class Request(_Declarations):
 
     prompt: str | None = Field(None, description="What to show.")
     negative_prompt: str | None = Field(None, description="What to steer away from; needs guidance.")
+    image: Any = Field(None, description="The picture to start from: a file, or in Python also a PIL image or bytes.")
     width: Integer | None = Field(None, ge=1, le=16384, description="Width in pixels.")
     height: Integer | None = Field(None, ge=1, le=16384, description="Height in pixels.")
     num_frames: Integer | None = Field(None, ge=1, le=100_000, description="Frames in the video.")
     fps: Number | None = Field(None, gt=0, le=240, description="Frames per second of the saved video.")
     num_inference_steps: Integer | None = Field(None, ge=1, le=10_000, description="Denoising steps.")
     guidance_scale: Number | None = Field(None, ge=0, le=100, description="How strongly to follow the prompt.")
+    guidance_scale_2: Number | None = Field(None, ge=0, le=100, description="The same for a second, low-noise expert.")
     flow_shift: Number | None = Field(None, gt=0, le=100, description="Shifts the steps towards high noise.")
     seed: Integer | None = Field(None, ge=0, le=MAX_SEED, description="Seed of the noise; random if left out.")
     num_outputs: Integer = Field(1, ge=1, le=1024, description="How many to make; output i uses seed + i.")
+    lora: Paths = Field([], description="Adapters to merge, each PATH_OR_ID[:STRENGTH].")
     pipeline_options: dict[str, Any] = Field({}, description="Further arguments of the model's Diffusers pipeline.")
 
 
