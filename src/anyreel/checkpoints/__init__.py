@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from anyreel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from anyreel.checkpoints.component import Component
+from anyreel.checkpoints.files import WeightFile, find_file
 
 if TYPE_CHECKING:
     from anyreel.checkpoints.classes import pipeline_class
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Checkpoint",
     "Component",
+    "WeightFile",
+    "find_file",
     "load_component",
     "load_model",
     "load_pipeline",

@@ -1,6 +1,8 @@
 """A checkpoint whose model_index.json and components have been checked."""
 
+import copy
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,12 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.name}: {self.pipeline_class}>"
+
+    def with_components(self, components: Mapping[str, Component]) -> "Checkpoint":
+        """A copy in which these components stand in for its own."""
+        result = copy.copy(self)
+        result.components = self.components | dict(components)
+        return result
 
     @property
     def options(self) -> dict[str, Any]:

@@ -1,17 +1,20 @@
 """One entry of model_index.json: where its files are, and what they hold."""
 
+import hashlib
+import json
 import logging
 import math
 import posixpath
 import re
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from anyreel.checkpoints import trust
+from anyreel.checkpoints.edits import Edit
 from anyreel.checkpoints.headers import StoredTensor, read_header, verify_pickle
 from anyreel.checkpoints.source import Source
 from anyreel.checkpoints.weights import Weights, choose_weights, has_weight_files
@@ -37,7 +40,7 @@ _HALF_PRECISION = ("fp16", "bf16", "float16", "bfloat16")
 
 @dataclass(frozen=True, eq=False)
 class Component:
-    """A model, tokenizer, scheduler or processor of a checkpoint."""
+    """A model, tokenizer, scheduler or processor of a checkpoint. Its weights are the stored ones plus `edits`."""
 
     name: str
     library: str
@@ -47,6 +50,36 @@ class Component:
     source: Source = field(repr=False)
     support_files: tuple[str, ...] = field(repr=False)
     weights: Weights | None = field(repr=False)
+    edits: tuple[Edit, ...] = field(default=(), repr=False)
+
+    def edited(self, *edits: Edit) -> "Component":
+        if not edits:
+            return self
+        component = replace(self, edits=(*self.edits, *edits))
+        vars(component).update(shapes=self.shapes, _files_fingerprint=self._files_fingerprint)
+        return component
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for components that load as the same model."""
+        parts = [self._files_fingerprint, *(edit.fingerprint for edit in self.edits)]
+        return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:32]
+
+    @cached_property
+    def _files_fingerprint(self) -> str:
+        files = [self.source.fingerprint(path) for path in self.weight_files or self.support_files]
+        return json.dumps([self.class_name, self.config, files], sort_keys=True)
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each tensor, from headers alone. A .bin file has none, so there the class is asked."""
+        if self.weights is None:
+            return {}
+        if self.weights.format != "bin":
+            return {name: tensor.shape for name, tensor in self.read_headers().items()}
+        from anyreel.checkpoints.skeleton import expected_shapes  # imports Diffusers
+
+        return expected_shapes(self)
 
     @property
     def has_weights(self) -> bool:
@@ -72,7 +105,7 @@ class Component:
             return 0
         if self.weights.format == "safetensors":
             try:
-                return sum(math.prod(tensor.shape) for tensor in self.read_headers().values())
+                return sum(map(math.prod, self.shapes.values()))
             except CheckpointError as error:
                 if all(map(self.source.is_local, self.weight_files)):
                     raise

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import httpx2
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_session, hf_hub_download, hf_hub_url
@@ -35,7 +36,7 @@ class _RemoteFile:
 
 def find_on_hub(name: HubName, cache_dir: str | os.PathLike[str] | None) -> Source:
     """The repository at the commit that its revision names now, or the cached copy if that cannot be had."""
-    cache = RepoCache(Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve(), name.repo_id)
+    cache = _cache(name, cache_dir)
     cached_commit = cache.commit(name.revision)
     try:
         commit = _current_commit(name, TIMEOUT_WITH_CACHE_SECONDS if cached_commit else TIMEOUT_SECONDS)
@@ -51,6 +52,38 @@ def find_on_hub(name: HubName, cache_dir: str | os.PathLike[str] | None) -> Sour
         cause = f"the hub has a newer commit but {cache.root} is read-only"
         return _cached_copy(name, cache, cause, "Set cache_dir to a folder that you can write to.", logging.WARNING)
     return HubSource(name, cache, commit, files)
+
+
+def find_files_on_hub(name: HubName, file: str | None, cache_dir: str | os.PathLike[str] | None) -> Source:
+    """The same for a folder that need not be a checkpoint. Offline, a cached copy must hold `file`, if given."""
+    cache = _cache(name, cache_dir)
+    cached_commit = cache.commit(name.revision)
+    try:
+        timeout = TIMEOUT_WITH_CACHE_SECONDS if cached_commit else TIMEOUT_SECONDS
+        api = HfApi(token=token(), library_name="anyreel")
+        commit = api.model_info(name.repo_id, revision=name.revision, timeout=timeout).sha
+        if not (commit and commit.isalnum()):
+            raise ValueError("its answer names no commit")
+        return _HubFiles(name, cache, commit, _list_files(name, commit))
+    except (*HUB_ERRORS, ValueError) as error:
+        cause, fix = explain(error, name)
+        level = logging.INFO if isinstance(error, errors.OfflineModeIsEnabled) else logging.WARNING
+    # A repository's files are fetched one by one, so those fetched before it last changed are under other commits.
+    commits = [cached_commit] if cached_commit else []
+    if file is not None and name.revision == "main":
+        with suppress(OSError):
+            commits += [path.name for path in sorted(cache.snapshots.iterdir(), key=lambda path: -path.stat().st_mtime)]
+    for commit in commits:
+        source = _CachedSource(name, cache, commit, f"It cannot be downloaded now, because {cause}. {fix}")
+        if file in source.files() if file is not None else source.files(recursive=True):
+            logger.log(level, "Using the cached copy of %s (commit %s), because %s", name, commit[:8], cause)
+            return source
+    wanted = name if file is None else f"{name}/{file}"
+    raise CheckpointError(f"Cannot get {wanted}: {cause}, and {cache.root} has no copy. {fix}")
+
+
+def _cache(name: HubName, cache_dir: str | os.PathLike[str] | None) -> RepoCache:
+    return RepoCache(Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve(), name.repo_id)
 
 
 def _current_commit(name: HubName, timeout: float) -> str | None:
@@ -110,7 +143,14 @@ class _CachedSource(Source):
 
     def __init__(self, name: HubName, cache: RepoCache, commit: str, how_to_complete: str) -> None:
         super().__init__(str(name), cache.snapshots / commit / name.subfolder, commit)
-        self._how_to_complete = how_to_complete
+        self._name, self._how_to_complete = name, how_to_complete
+
+    def name_of(self, path: str) -> str:
+        at = "" if self._name.revision == "main" else f"@{quote(self._name.revision, safe='')}"
+        return posixpath.join(self._name.repo_id + at, self._name.subfolder, path)
+
+    def fingerprint(self, path: str) -> str:
+        return f"{self.name}/{path}@{self.revision}"
 
     def how_to_complete(self) -> str:
         return self._how_to_complete
@@ -125,7 +165,7 @@ class HubSource(_CachedSource):
     def __init__(self, name: HubName, cache: RepoCache, commit: str, files: dict[str, _RemoteFile]) -> None:
         fix = "The repository itself lacks it: choose another revision, or tell its authors."
         super().__init__(name, cache, commit, fix)
-        self._name, self._cache, self._commit, self._files = name, cache, commit, files
+        self._cache, self._commit, self._files = cache, commit, files
 
     def files(self, subfolder: str = "", *, recursive: bool = False) -> dict[str, int]:
         prefix = f"{subfolder}/" if subfolder else ""
@@ -223,6 +263,14 @@ class HubSource(_CachedSource):
             )
         cause, fix = explain(error, self._name)
         return CheckpointError(f"Cannot get {path} of {self.name}: {cause}. {fix}")
+
+
+class _HubFiles(HubSource):
+    def mark_complete(self) -> None:
+        # One file must not move a branch away from a whole checkpoint that is cached from the same repository.
+        cached = self._cache.commit(self._name.revision)
+        if cached is None or not any((self._cache.snapshots / cached).rglob(INDEX)):
+            super().mark_complete()
 
 
 def _size_of(path: Path) -> int | None:

@@ -31,6 +31,7 @@ def load_model(
     keep_fp32: Sequence[str] = (),
     float64: bool = True,
     mapped: Sequence[str] = (),
+    extend: Callable[[nn.Module, Collection[str]], None] | None = None,
     convert: Callable[[nn.Module, Callable[[str], None]], None] | None = None,
     on_progress: Progress | None = None,
 ) -> nn.Module:
@@ -40,6 +41,7 @@ def load_model(
     `keep_fp32` names modules or parameters to keep in fp32 besides those that the class names.
     `float64=False` narrows float64 buffers to fp32, for devices that have no float64.
     `mapped` names modules to leave on the CPU, mapped in the stored dtype, such as a large embedding table.
+    `extend(model, stored_names)` may add modules to the empty model, for stored tensors that its class lacks.
     `convert(model, read)` is given the empty model. It may load submodules with `read(name)` and then replace them,
     so that the originals are never all in memory. Whatever it has not read is loaded afterwards.
     """
@@ -50,6 +52,8 @@ def load_model(
         )
     reader = TensorReader(component)
     model = build_skeleton(component)
+    if extend is not None:
+        extend(model, reader.stored.keys())
     targets, unused = _match_tensors(component, model, reader)
     device = _CPU if dtype is None else torch.device(device)
     done, total = 0, sum(reader.stored[key].nbytes for key in targets)

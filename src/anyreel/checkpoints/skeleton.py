@@ -40,6 +40,10 @@ def build_skeleton(component: Component) -> Any:
             ) from error
 
 
+def expected_shapes(component: Component) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in build_skeleton(component).state_dict().items()}
+
+
 class _LayersOnMeta(TorchFunctionMode):
     """torch's layers allocate with `empty(..., device=None)`. Even untouched, a 4 GB embedding can be refused."""
 

@@ -33,6 +33,17 @@ class Source:
             paths = [*base.iterdir(), *(base.glob("*/**/*") if recursive else ())]
             return {path.relative_to(base).as_posix(): path.stat().st_size for path in sorted(paths) if path.is_file()}
 
+    def name_of(self, path: str) -> str:
+        """A file as a setting would name it."""
+        return str(self.folder / path)
+
+    def fingerprint(self, path: str) -> str:
+        """Text that changes when a file does, found without reading the file."""
+        with self.reading(path):
+            file = (self.folder / path).resolve()
+            status = file.stat()
+        return f"{file}:{status.st_size}:{status.st_mtime_ns}"
+
     def is_local(self, path: str) -> bool:
         """Whether a listed file is on this machine."""
         return True
@@ -103,3 +114,10 @@ class Source:
 
     def how_to_replace(self, path: str) -> str:
         return "Copy or download that file again."
+
+
+class LooseFiles(Source):
+    """A local folder that is not a checkpoint."""
+
+    def partial(self, what: str) -> CheckpointError:
+        return CheckpointError(f"In {self.name}, {what}. Put it back, or name another file.")
