@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from anyreel.errors import OutputError
-from anyreel.media import allocate_frames, frames, plan_output
+from anyreel.media import allocate_frames, plan_output, scratch
 
 SHAPE = (1, 2, 16, 16, 3)
 
@@ -21,8 +21,8 @@ def disks(tmp_path, monkeypatch):
     ram.mkdir()
     disk.mkdir()
     mounts = [SimpleNamespace(mountpoint=ram.parent, fstype="ext4"), SimpleNamespace(mountpoint=ram, fstype="tmpfs")]
-    monkeypatch.setattr(frames, "IN_MEMORY_BYTES", 100)
-    monkeypatch.setattr(frames, "_scratch_folders", lambda: [ram, disk])
+    monkeypatch.setattr(scratch, "IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr(scratch, "_scratch_folders", lambda: [ram, disk])
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
     return ram, disk
 

@@ -92,7 +92,7 @@ class OutputPlan:
         with ExitStack() as cleanup:
             writer = OutputWriter(self, fps, metadata, cleanup)
             yield writer
-            writer._commit()
+            writer.commit()
 
 
 class OutputWriter:
@@ -128,6 +128,15 @@ class OutputWriter:
         self._frames += chunk.shape[1]
         self._ended = last
 
+    def add(self, output: int, frame: Pixels, *, last: bool = False) -> None:
+        """Add one [height, width, 3] frame, where the outputs come one after another and are not a grid."""
+        _check_size(self._plan, width=frame.shape[1], height=frame.shape[0])
+        with self._explained():
+            self._clips[output].add(frame)
+            if last:
+                self._clips[output].finish()
+        self._frames += output == 0
+
     def _check(self, chunk: Pixels) -> None:
         if self._ended:
             raise ValueError("The output is finished and takes no more frames.")
@@ -140,7 +149,8 @@ class OutputWriter:
         _check_size(self._plan, width=size[1], height=size[0])
         self._size = size
 
-    def _commit(self) -> None:
+    def commit(self) -> list[Path]:
+        """Complete the files and give them their names."""
         self._ended = True
         if not self._frames:
             raise OutputError(f"Cannot write {self._plan.path}: there are no frames.")
@@ -154,6 +164,7 @@ class OutputWriter:
                 # Every file is complete and only renames remain: half a set would be worse than a moment's wait.
                 self._publish(moves)
                 raise
+        return self.paths
 
     def _publish(self, moves: list[tuple[Path, Path]]) -> None:
         for draft, target in moves:
