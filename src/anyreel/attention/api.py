@@ -16,7 +16,7 @@ from anyreel.kernels.dispatch import check_inputs, checked_scale, run_kernel
 from anyreel.kernels.numerics import without_autocast
 
 
-class _Options(TypedDict, total=False):
+class Options(TypedDict, total=False):
     grid: Sequence[int] | None
     scale: float | None
     key_mask: Tensor | None
@@ -35,7 +35,7 @@ def attend(
     method: Method | None = None,
     *,
     return_lse: Literal[False] = False,
-    **options: Unpack[_Options],
+    **options: Unpack[Options],
 ) -> Tensor: ...
 @overload
 def attend(
@@ -45,7 +45,7 @@ def attend(
     method: Method | None = None,
     *,
     return_lse: Literal[True],
-    **options: Unpack[_Options],
+    **options: Unpack[Options],
 ) -> tuple[Tensor, Tensor]: ...
 def attend(
     q: Tensor,
@@ -81,7 +81,7 @@ def attend(
     compiling = torch.compiler.is_compiling()
     if compiling or method is not None or key_mask is not None or key_bias is not None:
         check_inputs(q, k, v)  # otherwise nothing reads them before `run_kernel` does the same
-    bias = _merge_bias(key_mask, key_bias, k)
+    bias = None if key_mask is None and key_bias is None else merge_bias(key_mask, key_bias, k.shape[:3], k.device)
     tracked = compiling and torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias))
     if compiling and method is None and not tensors and not tracked:
         out, lse = _opaque_dense(q, k, v, bias, scale, kernel, precision, return_lse)
@@ -168,28 +168,30 @@ def _(
     return q.new_empty(q.shape), q.new_empty(q.shape[:3] if return_lse else (0,), dtype=torch.float32)
 
 
-def _merge_bias(key_mask: Tensor | None, key_bias: Tensor | None, k: Tensor) -> Tensor | None:
-    """Both as the kernels' one float32 bias [batch|1, heads|1, keys]."""
+def merge_bias(
+    key_mask: Tensor | None, key_bias: Tensor | None, sizes: Sequence[int], device: torch.device
+) -> Tensor | None:
+    """Both as the kernels' one float32 bias [batch|1, heads|1, keys]. `sizes` are k's batch, keys and heads."""
     if key_bias is not None:
-        key_bias = _per_key("key_bias", key_bias, k)
+        key_bias = _per_key("key_bias", key_bias, sizes, device)
         if not key_bias.is_floating_point():
             raise SettingsError(f"key_bias must be floating-point, not {key_bias.dtype}. Pass a mask as key_mask.")
         key_bias = key_bias.float()
     if key_mask is None:
         return key_bias
-    key_mask = _per_key("key_mask", key_mask, k)
+    key_mask = _per_key("key_mask", key_mask, sizes, device)
     if key_mask.is_floating_point():
         raise SettingsError(f"key_mask must be boolean, not {key_mask.dtype}. Pass an additive mask as key_bias.")
     return torch.where(
-        key_mask.bool(), k.new_zeros((), dtype=torch.float32) if key_bias is None else key_bias, -math.inf
+        key_mask.bool(), key_mask.new_zeros((), dtype=torch.float32) if key_bias is None else key_bias, -math.inf
     )
 
 
-def _per_key(name: str, given: Tensor, k: Tensor) -> Tensor:
-    if not isinstance(given, Tensor) or given.device != k.device:
+def _per_key(name: str, given: Tensor, sizes: Sequence[int], device: torch.device) -> Tensor:
+    if not isinstance(given, Tensor) or given.device != device:
         found = f"on {given.device}" if isinstance(given, Tensor) else f"a {type(given).__name__}"
-        raise SettingsError(f"{name} must be a tensor on {k.device}, not {found}.")
-    batch, keys, heads, _ = k.shape
+        raise SettingsError(f"{name} must be a tensor on {device}, not {found}.")
+    batch, keys, heads = sizes
     x = given[:, :, 0] if given.ndim == 4 and given.shape[2] == 1 else given
     if x.ndim in (1, 2):
         x = torch.atleast_2d(x)[:, None]

@@ -1,0 +1,54 @@
+"""One video on many ranks. Names load on first use, so planning needs no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from anyreel.parallel.attention import attend
+    from anyreel.parallel.cost import Topology, Workload
+    from anyreel.parallel.layout import Layout, share_of
+    from anyreel.parallel.planning import LayoutPlan, plan_layout
+    from anyreel.parallel.points import SplitPoints, split_tokens
+    from anyreel.parallel.split import Split
+    from anyreel.parallel.team import Team
+    from anyreel.parallel.together import agree, run_branches, working_together
+
+__all__ = [
+    "Layout",
+    "LayoutPlan",
+    "Split",
+    "SplitPoints",
+    "Team",
+    "Topology",
+    "Workload",
+    "agree",
+    "attend",
+    "plan_layout",
+    "run_branches",
+    "share_of",
+    "split_tokens",
+    "working_together",
+]
+
+_HOMES = {
+    "Layout": "layout",
+    "LayoutPlan": "planning",
+    "Split": "split",
+    "SplitPoints": "points",
+    "Team": "team",
+    "Topology": "cost",
+    "Workload": "cost",
+    "agree": "together",
+    "attend": "attention",
+    "plan_layout": "planning",
+    "run_branches": "together",
+    "share_of": "layout",
+    "split_tokens": "points",
+    "working_together": "together",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

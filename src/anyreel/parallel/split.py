@@ -1,0 +1,77 @@
+"""Which tokens of one pass each rank has."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from anyreel.parallel.layout import Layout, share_of
+from anyreel.parallel.team import Team
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """A sequence is one or more segments, such as text and video, and each rank owns a run of every segment.
+
+    A model's code does not survive a segment without tokens. So a rank that owns none of a segment holds a spare,
+    a copy of its last token, which attention and `join` leave out.
+    """
+
+    team: Team  # the ranks that share the pass
+    layout: Layout
+    segments: Mapping[str, int]  # the tokens of each, in the order in which attention sees them
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.segments.values())
+
+    def held(self, segment: str) -> range:
+        """This rank's tokens, counted from the start of their segment."""
+        length = self.segments[segment]
+        return share_of(length, self.team.size, self.team.rank) or range(length)[-1:]
+
+    def cut(self, whole: Tensor, segment: str | None = None, dim: int = 1) -> Tensor:
+        """This rank's tokens of a tensor that spans one segment, or by default all of them."""
+        if segment is None:
+            parts = whole.split(list(self.segments.values()), dim)
+            return torch.cat([self.cut(part, name, dim) for part, name in zip(parts, self.segments, strict=True)], dim)
+        if whole.shape[dim] != self.segments[segment]:
+            raise ValueError(f"Axis {dim} of {list(whole.shape)} is not the {self.segments[segment]} {segment} tokens.")
+        held = self.held(segment)
+        return whole.narrow(dim, held.start, len(held))
+
+    def join(self, part: Tensor, segment: str, dim: int = 1) -> Tensor:
+        """The whole segment, on every rank."""
+        sizes = [len(share_of(self.segments[segment], self.team.size, rank)) for rank in range(self.team.size)]
+        return self.team.gather(part.narrow(dim, 0, sizes[self.team.rank]), dim, "output", sizes=sizes)
+
+    @cached_property
+    def held_tokens(self) -> int:
+        return sum(len(self.held(segment)) for segment in self.segments)
+
+    @cached_property
+    def own_rows(self) -> list[slice]:
+        """Where the tokens that this rank owns lie among those that it holds, for each segment."""
+        starts = accumulate((len(self.held(segment)) for segment in self.segments), initial=0)
+        return [slice(start, start + len(run)) for start, run in zip(starts, self.runs([self.team.rank]), strict=False)]
+
+    def runs(self, ranks: Sequence[int]) -> list[range]:
+        """The tokens that some consecutive ranks own, as positions in the whole sequence, for each segment."""
+        starts, size = accumulate(self.segments.values(), initial=0), self.team.size
+        return [
+            range(start + share_of(length, size, ranks[0]).start, start + share_of(length, size, ranks[-1]).stop)
+            for start, length in zip(starts, self.segments.values(), strict=False)
+        ]
+
+    def ulysses_group(self, index: int | None = None) -> range:
+        """The ranks at one place in the ring; by default, at this rank's."""
+        size = self.layout.ulysses
+        index = self.team.rank // size if index is None else index
+        return range(index * size, (index + 1) * size)
+
+    def ring_group(self) -> range:
+        """The ranks that attend with the same heads as this one."""
+        return range(self.team.rank % self.layout.ulysses, self.team.size, self.layout.ulysses)

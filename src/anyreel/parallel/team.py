@@ -1,0 +1,142 @@
+"""The ranks that work on one video, and how they exchange tensors.
+
+Everything is built from batches of sends and receives on one process group. So sizes may differ from rank to rank,
+and a part of a team needs no group of its own, which lets each request have its own layout.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from anyreel.platforms import Device
+
+Message = tuple[int, Tensor]  # the other rank, and what goes to it or is filled from it
+
+
+@dataclass
+class Transfer:
+    """Messages on their way. Until `wait` returns, what is sent must not change and what is received is not there."""
+
+    _requests: list[Any]
+    _outgoing: list[Tensor]
+    _arrivals: list[tuple[Tensor, Tensor]]  # targets that the backend cannot fill, each with its stand-in
+
+    def wait(self) -> None:
+        for request in self._requests:
+            request.wait()
+        for target, stand_in in self._arrivals:
+            target.copy_(stand_in)
+        self._requests, self._outgoing, self._arrivals = [], [], []
+
+
+@dataclass(frozen=True, eq=False)
+class Team:
+    """`Team()` is one rank alone. Ranks must make matching calls in the same order."""
+
+    rank: int = 0
+    members: tuple[int, ...] = (0,)  # each one's rank in `group`
+    group: Any = None
+    wire: torch.device = field(default_factory=lambda: torch.device("cpu"))  # where the backend wants its tensors
+    sent: Counter[str] = field(default_factory=Counter)  # bytes that this rank has sent, by purpose
+
+    @classmethod
+    def of(cls, device: Device | None = None, group: Any = None) -> "Team":
+        """All ranks of an initialised process group, by default the world. Each calls this, with its own device."""
+        on_host = device is None or device.platform.collectives().through_host
+        wire = torch.device("cpu") if device is None or on_host else device.torch_device
+        # NCCL connects at a group's first call, in which every rank must take part. Later batches need only a few.
+        dist.all_reduce(torch.zeros(1, device=wire), group=group)
+        return cls(dist.get_rank(group), tuple(range(dist.get_world_size(group))), group, wire)
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    def part(self, ranks: Sequence[int]) -> "Team":
+        """Some of these ranks, this one among them, as a team. Its bytes count towards `sent` here."""
+        return replace(self, rank=ranks.index(self.rank), members=tuple(self.members[rank] for rank in ranks))
+
+    def start(self, sends: Iterable[Message], receives: Iterable[Message], purpose: str) -> Transfer:
+        """Begin an exchange. Messages between two ranks pair up in order, and must agree in shape and dtype.
+
+        Tensors may have any strides, lie on any device, be empty, and be addressed to this rank itself.
+        """
+        operations, outgoing, arrivals, own = [], [], [], []
+        for rank, target in receives:
+            if rank == self.rank:
+                own.append(target)
+            elif target.numel():
+                buffer = target
+                if not target.is_contiguous() or target.device != self.wire:
+                    buffer = torch.empty(target.shape, dtype=target.dtype, device=self.wire)
+                    arrivals.append((target, buffer))
+                operations.append(self._operation(dist.irecv, buffer, rank))
+        kept = []
+        for rank, tensor in sends:
+            if rank == self.rank:
+                kept.append(tensor)
+            elif tensor.numel():
+                outgoing.append(tensor.contiguous().to(self.wire))
+                operations.append(self._operation(dist.isend, outgoing[-1], rank))
+                self.sent[purpose] += tensor.nbytes
+        requests = dist.batch_isend_irecv(operations) if operations else []
+        for target, tensor in zip(own, kept, strict=True):
+            target.copy_(tensor)
+        return Transfer(requests, outgoing, arrivals)
+
+    def exchange(self, sends: Iterable[Message], receives: Iterable[Message], purpose: str) -> None:
+        """`start`, and wait."""
+        self.start(sends, receives, purpose).wait()
+
+    def broadcast(self, tensor: Tensor, purpose: str, source: int = 0) -> None:
+        """Overwrite `tensor` with that of rank `source`."""
+        if self.rank == source:
+            self.exchange([(rank, tensor) for rank in range(self.size) if rank != source], [], purpose)
+        else:
+            self.exchange([], [(source, tensor)], purpose)
+
+    def gather(
+        self, part: Tensor, dim: int, purpose: str, *, sizes: Sequence[int] | None = None, to: int | None = None
+    ) -> Tensor:
+        """Every rank's part, joined along `dim` in the order of ranks.
+
+        Parts may differ in that dimension; giving their `sizes` saves asking for them. With `to`, only that rank
+        receives the whole, and the others get their own part back.
+        """
+        if self.size == 1:
+            return part
+        if sizes is None:
+            sizes = self.gather(torch.tensor([part.shape[dim]]), 0, purpose, sizes=[1] * self.size).tolist()
+        if to not in (None, self.rank):
+            self.exchange([(to or 0, part)], [], purpose)
+            return part
+        shape = list(part.shape)
+        shape[dim] = sum(sizes)
+        whole, part = part.new_empty(shape), part.contiguous()
+        receivers = range(self.size) if to is None else [to]
+        self.exchange([(rank, part) for rank in receivers], enumerate(whole.split(list(sizes), dim)), purpose)
+        return whole
+
+    def neighbours(self, to_previous: Tensor, to_next: Tensor, purpose: str) -> tuple[Tensor | None, Tensor | None]:
+        """What the previous rank sent on and the next one sent back; None at the two ends.
+
+        Each of the two arguments has one shape on all ranks.
+        """
+        from_previous = to_next.new_empty(to_next.shape) if self.rank > 0 else None
+        from_next = to_previous.new_empty(to_previous.shape) if self.rank < self.size - 1 else None
+        sides = ((self.rank - 1, to_previous, from_previous), (self.rank + 1, to_next, from_next))
+        self.exchange(
+            [(rank, tensor) for rank, tensor, target in sides if target is not None],
+            [(rank, target) for rank, _, target in sides if target is not None],
+            purpose,
+        )
+        return from_previous, from_next
+
+    def _operation(self, call: Any, tensor: Tensor, rank: int) -> Any:
+        # As bytes, since backends differ in the dtypes that they know.
+        return dist.P2POp(call, tensor.view(-1).view(torch.uint8), group=self.group, group_peer=self.members[rank])
