@@ -2,9 +2,10 @@
 
 import json
 import logging
+import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -21,6 +22,36 @@ logger = logging.getLogger(__name__)
 CONFIG_VERSION = 1
 _QUOTING = "Correct it there. In YAML, text with ': ', ' #' or a backslash goes in single quotes."
 _COMMENT_AFTER_PROMPT = re.compile(r"""^(?:negative[-_])?prompt: +[^\s'"|>].* #\S""", re.MULTILINE)
+# Settings that swap or change the checkpoint's weights, and so make it another model.
+WEIGHT_SETTINGS = ("transformer", "transformer_2", "lora")
+
+
+@dataclass(frozen=True)
+class MeasuredOn:
+    """A config file's `measured_on`: where `anyreel tune` found its settings to be fast and good enough."""
+
+    source: str
+    model: str
+    hardware: str
+    revision: str | None = None
+    weights: tuple[str, ...] = ()  # the values of WEIGHT_SETTINGS
+
+    @classmethod
+    def read(cls, note: Any, source: str) -> Self:
+        if isinstance(note, dict) and {"model", "hardware"} <= note.keys() <= {
+            "model",
+            "hardware",
+            "revision",
+            "weights",
+        }:
+            revision, weights = note.get("revision"), note.get("weights", [])
+            if isinstance(weights, list):
+                model, hardware = str(note["model"]), str(note["hardware"])
+                return cls(source, model, hardware, revision and str(revision), tuple(map(str, weights)))
+        raise SettingsError(
+            f"Invalid measured_on {note!r} ({source}): it should hold model and hardware, and may hold revision and "
+            "a list of weights. Remove it, or run `anyreel tune` again."
+        )
 
 
 @dataclass(frozen=True)
@@ -29,6 +60,7 @@ class Given:
 
     values: Mapping[str, Any] = field(default_factory=dict)
     sources: Mapping[str, str] = field(default_factory=dict)
+    measured_on: MeasuredOn | None = None
 
     @classmethod
     def of(cls, values: Mapping[str, Any], source: str) -> Self:
@@ -57,10 +89,43 @@ class Given:
             values[name] = self.values[name] | stronger.values[name]
             if self.values[name].keys() - stronger.values[name].keys():
                 sources[name] = f"{stronger.sources[name]} over {self.sources[name]}"
-        return Given(values, sources)
+        return Given(values, sources, stronger.measured_on or self.measured_on)
 
     def parse(self, kind: type[settings.Declared]) -> settings.Declared:
         return settings.parse(kind, self.values, self.sources)
+
+    def weights(self) -> list[str]:
+        """The files and adapters that these settings put in place of, or on top of, the checkpoint's weights."""
+        given = (self.values.get(name, []) for name in WEIGHT_SETTINGS)
+        return [str(item) for value in given for item in (value if isinstance(value, list | tuple) else [value])]
+
+    def cautions(self, model: str, revision: str | None, hardware: str) -> list[str]:
+        """A warning for each way in which a run differs from the one that these settings were tuned on."""
+        if (note := self.measured_on) is None:
+            return []
+        differences = []
+        then, now = (note.model, note.revision, note.weights), (model, revision, self.weights())
+        if _model_label(*then, name=full_path) != _model_label(*now, name=full_path):
+            differences.append(f"for {_model_label(*then)}, not {_model_label(*now)}")
+        if note.hardware != hardware:
+            differences.append(f"on {note.hardware}, not {hardware}")
+        return [
+            f"The {note.source} was tuned {difference}, so its speed and quality may not hold. Tune again for this run."
+            for difference in differences
+        ]
+
+
+def full_path(name: str) -> str:
+    """A file or folder, with any `:STRENGTH`, as its real path. A hub id or `demo` stays as it is."""
+    for path, rest in ((name, ""), (name.rpartition(":")[0], ":" + name.rpartition(":")[2])):
+        if path not in ("", "demo") and os.path.exists(expanded := os.path.expanduser(path)):  # noqa: PTH110, PTH111
+            return os.path.realpath(expanded) + rest
+    return name
+
+
+def _model_label(model: str, revision: str | None, weights: Sequence[str], name: Callable[[str], str] = str) -> str:
+    label = name(model) + (f" at {revision[:10]}" if revision else "")
+    return f"{label} with {' and '.join(map(name, weights))}" if weights else label
 
 
 def gather(config: str | PathLike[str] | None, strongest: Given) -> Given:
@@ -91,7 +156,13 @@ def from_file(path: str | PathLike[str]) -> Given:
         raise SettingsError(
             f"The {source} has format version {version}; this anyreel reads version {CONFIG_VERSION}. Upgrade anyreel."
         )
-    return Given.of(values, source)
+    note = values.pop("measured_on", None)
+    given = Given.of(values, source)
+    # The file travels with its config, and the two must work from any folder.
+    options = given.values.get("attention_options", {})
+    if isinstance(strategy := options.get("strategy"), str) and not strategy.startswith("~"):
+        options["strategy"] = str(Path(path).expanduser().resolve().parent / strategy)
+    return given if note is None else replace(given, measured_on=MeasuredOn.read(note, source))
 
 
 def parse_value(text: str) -> Any:

@@ -134,3 +134,53 @@ def test_each_prompt_gets_a_portable_name_of_its_own(tmp_path):
     assert len({path.name.lower() for path in paths}) == 5
     assert {path.parent for path in paths} == {Path("out")}
     assert all(len(path.name.encode()) < 200 and not set(path.name) & set(":?") for path in paths)
+
+
+NOTE = "measured_on: {model: org/fox, revision: 0123abcd0123abcd, hardware: Chip 1}\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "run", "expected"),
+    [
+        ([], ("org/fox", "0123abcd0123abcd", "Chip 1"), []),
+        ([], ("org/owl", None, "Chip 1"), ["for org/fox at 0123abcd01, not org/owl,"]),
+        ([], ("org/fox", "ffff", "Chip 2"), ["not org/fox at ffff,", "on Chip 1, not Chip 2,"]),
+        (["--transformer", "a.gguf"], ("org/fox", "0123abcd0123abcd", "Chip 1"), ["0123abcd01 with a.gguf,"]),
+    ],
+)
+def test_a_tuned_config_warns_of_another_model_or_hardware(tmp_path, flags, run, expected):
+    given = gather(config(tmp_path, NOTE), from_flags(*flags)) | Given.of({"seed": 1}, "argument")
+    cautions = given.cautions(*run)
+    assert len(cautions) == len(expected)
+    assert all(part in caution and "run.yaml" in caution for part, caution in zip(expected, cautions, strict=True))
+    assert from_flags(*flags).cautions(*run) == []
+
+
+def test_a_folder_is_the_same_model_however_its_path_is_spelled(tmp_path, monkeypatch):
+    (tmp_path / "wan").mkdir()
+    (tmp_path / "style.safetensors").touch()
+    note = {"model": str(tmp_path / "wan"), "hardware": "Chip", "weights": [f"{tmp_path / 'style.safetensors'}:0.5"]}
+    given = from_file(config(tmp_path, json.dumps({"measured_on": note}), "run.json"))
+    monkeypatch.chdir(tmp_path)
+    assert (given | Given.of({"lora": ["style.safetensors:0.5"]}, "flag")).cautions("./wan/", None, "Chip") == []
+    assert (given | Given.of({"lora": ["style.safetensors:0.9"]}, "flag")).cautions("./wan/", None, "Chip")
+
+
+@pytest.mark.parametrize(
+    "note", ["3", "{model: a}", "{model: a, hardware: b, c: d}", "{model: a, hardware: b, weights: c}"]
+)
+def test_a_damaged_note_is_refused(tmp_path, note):
+    with pytest.raises(SettingsError, match=r"Invalid measured_on .*run.yaml"):
+        from_file(config(tmp_path, f"measured_on: {note}"))
+
+
+def test_a_strategy_file_is_found_beside_its_config(tmp_path):
+    def strategy(text, *words):
+        return gather(config(tmp_path, text), from_flags(*words)).values["attention_options"]["strategy"]
+
+    beside = str(tmp_path.resolve() / "windows.json")
+    assert strategy("attention_options: {strategy: windows.json}") == beside
+    assert strategy("attention-options.strategy: windows.json") == beside
+    assert strategy(f"attention_options: {{strategy: '{beside}'}}") == beside
+    assert strategy("attention_options: {strategy: ~/windows.json}") == "~/windows.json"
+    assert strategy("attention_options: {strategy: a.json}", "--attention-options.strategy", "b.json") == "b.json"
