@@ -20,6 +20,7 @@ class RankHardware:
     available: int
     host_total: int
     host_available: int
+    host_used: int = 0  # The resident set of the rank's process.
     unified_memory: bool = False  # The device draws on the host's memory, so the two are one budget.
     threads: int = 1
     linked: frozenset[str] = frozenset()  # The devices of the same host that NVLink joins to this one.
@@ -39,6 +40,7 @@ class RankHardware:
             available=memory.available,
             host_total=pool.total,
             host_available=pool.available,
+            host_used=pool.used,
             unified_memory=unified,
             threads=host.cpu_info().threads,
             linked=frozenset(str(devices[index]) for pair in pairs for index in pair if index != device.index),
@@ -88,6 +90,10 @@ class Hardware:
     @property
     def host_available(self) -> int:
         return min(rank.host_available for rank in self.ranks)
+
+    @property
+    def host_used(self) -> int:
+        return max(rank.host_used for rank in self.ranks)
 
     @property
     def unified_memory(self) -> bool:
