@@ -73,14 +73,18 @@ def load_with_linears(
 
 
 def replace_group(model: nn.Module, name: str, sources: Sequence[str], device: Device, quantize: str | None) -> None:
-    """Put one layer at `name` that does the work of the loaded layers `sources`, and remove those."""
+    """Put one layer at `name` that does the work of the layers `sources`, and remove those.
+
+    Where their weights are still on the meta device, so are the new layer's.
+    """
+    loaded = not model.get_parameter(f"{sources[0]}.weight").is_meta
     # Assigned before the removal, so that a layer in a list keeps its place.
     model.set_submodule(name, _joined(model, sources, device, quantize))
     for source in set(sources) - {name}:
         owner, _, attribute = source.rpartition(".")
         delattr(model.get_submodule(owner), attribute)
     # The originals leave holes in the heap that the next layer does not fit. Kept, they add a third to the model.
-    if device.torch_device.type == "cpu":
+    if loaded and device.torch_device.type == "cpu":
         device.release_memory()
 
 
@@ -90,10 +94,16 @@ def _joined(model: nn.Module, sources: Sequence[str], device: Device, quantize: 
         raise UnsupportedError(f"{', '.join(sources)} are not linear layers of one input size, so cannot be fused.")
     weight, bias = layers[0].weight, layers[0].bias
     if len(layers) > 1:
-        weight = torch.cat([layer.weight for layer in layers])
+        weight = _stacked([layer.weight for layer in layers])
         if any(layer.bias is not None for layer in layers):
-            bias = torch.cat([weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in layers])
-    return build_linear(weight, bias, device, quantize).train(layers[0].training)
+            bias = _stacked([weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in layers])
+    return build_linear(weight, bias, device, quantize, pack=not weight.is_meta).train(layers[0].training)
+
+
+def _stacked(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    if parts[0].is_meta:  # There `cat` would import much of torch's compiler.
+        return parts[0].new_empty((sum(map(len, parts)), *parts[0].shape[1:]))
+    return torch.cat(list(parts))
 
 
 def describe_linears(model: nn.Module) -> list[dict[str, Any]]:

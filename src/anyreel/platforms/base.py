@@ -5,8 +5,8 @@ import importlib.util
 import logging
 import sys
 import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -250,6 +250,20 @@ class Platform:
 
     def empty_cache(self) -> None:
         self.module.empty_cache()
+
+    @contextmanager
+    def allocator_limit(self, device: Device, size: int) -> Iterator[bool]:
+        limit = getattr(self.module, "set_per_process_memory_fraction", None)
+        current = getattr(self.module, "get_per_process_memory_fraction", None)
+        if limit is None or current is None:  # What cannot be read cannot be put back.
+            yield False
+            return
+        before = current(device.index)
+        limit(min(before, size / self.free_and_total(device)[1]), device.index)
+        try:
+            yield True
+        finally:
+            limit(before, device.index)
 
     def active_index(self) -> int | None:
         """The calling thread's current device, where the platform has that notion."""

@@ -101,6 +101,21 @@ class Device:
         if mlx := sys.modules.get("mlx.core"):
             (mlx if hasattr(mlx, "clear_cache") else mlx.metal).clear_cache()
 
+    def host_buffer(self, size: int) -> torch.Tensor:
+        """Bytes in host memory, pinned if that lets them be copied here while the device computes."""
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.supports.async_output)
+
+    def release_pinned_memory(self) -> None:
+        """Hand freed pinned memory back to the system, where torch can."""
+        if self.supports.async_output and (release := getattr(torch.accelerator, "empty_host_cache", None)):
+            release()
+
+    @contextmanager
+    def limited_to(self, size: int) -> Iterator[bool]:
+        """Inside, the device's allocator refuses to grow past `size` bytes. Yields False where it has no such limit."""
+        with self.platform.allocator_limit(self, size) as enforced:
+            yield enforced
+
     def activate(self) -> None:
         """Make this the calling thread's current device."""
         self.platform.activate(self.index)

@@ -24,14 +24,23 @@ def check(quantize: str, dtype: torch.dtype) -> None:
 
 class TorchaoLinear(FrozenLinear):
     kernel = "torchao"
+    packs_values = True  # torchao's tensors are not plain bytes, so weights travel whole and are quantized on arrival.
     quantize: str
+    values: Tensor | None
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, quantize: str) -> None:
-        super().__init__(weight, None)
-        self.quantize, config = quantize, _config(quantize)
+    def __init__(self, weight: Tensor, bias: Tensor | None, quantize: str, *, pack: bool = True) -> None:
+        super().__init__(weight, bias)
+        self.quantize = quantize
+        self.register_buffer("values", weight)
+        if pack:
+            self.pack()
+
+    def pack(self) -> None:
+        assert self.values is not None
+        config = _config(self.quantize)
         from torchao.quantization import quantize_
 
-        weight = padded(weight.to(torch.bfloat16), _COLUMNS, _ROWS)
+        weight, bias, self.values = padded(self.values.to(torch.bfloat16), _COLUMNS, _ROWS), self.bias, None
         self.inner = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
         self.inner.weight = nn.Parameter(weight, requires_grad=False)
         if bias is not None:
@@ -40,9 +49,12 @@ class TorchaoLinear(FrozenLinear):
         if type(self.inner.weight) is nn.Parameter:
             raise UnsupportedError(f"torchao left a layer of {list(weight.shape)} unquantized. Use quantize 'int8'.")
 
+    def drop_packed(self) -> None:
+        self._modules.pop("inner", None)
+
     @property
     def nbytes(self) -> int:
-        return int(self.inner.weight.numel() * BYTES_PER_WEIGHT[self.quantize])
+        return int(self.inner.weight.numel() * BYTES_PER_WEIGHT[self.quantize]) if "inner" in self._modules else 0
 
     def multiply(self, x: Tensor) -> Tensor:
         output: Tensor = self.inner(padded(x.to(torch.bfloat16), _COLUMNS).contiguous())

@@ -31,6 +31,11 @@ class LinearPlan:
     bytes_per_weight: float
     cautions: tuple[str, ...] = ()
 
+    @property
+    def quantizes_on_arrival(self) -> bool:
+        """Whether streamed weights wait unquantized."""
+        return self.quantize in ao.NAMES
+
 
 def plan_linears(device: Device, dtype: torch.dtype, quantize: str | None) -> LinearPlan:
     """Raises SettingsError for an unknown name, and UnsupportedError for what cannot run here."""
@@ -52,18 +57,23 @@ def plan_linears(device: Device, dtype: torch.dtype, quantize: str | None) -> Li
     return LinearPlan(quantize, kernel, BYTES_PER_WEIGHT[quantize], cautions)
 
 
-def build_linear(weight: Tensor, bias: Tensor | None, device: Device, quantize: str | None = None) -> nn.Module:
-    """The fastest layer for `F.linear(x, weight, bias)` on `device`. A quantized or packed one lets `weight` go."""
+def build_linear(
+    weight: Tensor, bias: Tensor | None, device: Device, quantize: str | None = None, *, pack: bool = True
+) -> nn.Module:
+    """The fastest layer for `F.linear(x, weight, bias)` on `device`. A quantized or packed one lets `weight` go.
+
+    With `pack=False`, a `FrozenLinear` keeps its plain buffers until its `pack` is called.
+    """
     plan = plan_linears(device, weight.dtype, quantize)
     weight, bias = weight.detach(), None if bias is None else bias.detach()
     if plan.quantize == "int8":
-        return int8.Int8Linear(weight, bias, plan.kernel, native_bf16=device.supports.bf16)
+        return int8.Int8Linear(weight, bias, plan.kernel, native_bf16=device.supports.bf16, pack=pack)
     if plan.quantize == "int4":
         return Int4Linear(weight, bias)
     if plan.quantize is not None:
-        return ao.TorchaoLinear(weight, bias, plan.quantize)
+        return ao.TorchaoLinear(weight, bias, plan.quantize, pack=pack)
     if plan.kernel != PLAIN and weight.numel() >= _LEAST_PACKED:
-        return PackedLinear(weight, bias)
+        return PackedLinear(weight, bias, pack=pack)
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
     if bias is not None:

@@ -14,16 +14,29 @@ class PackedLinear(FrozenLinear):
     """Holds its weights only in oneDNN's layout, so it stays on the CPU and in their dtype."""
 
     kernel = "onednn packed"
+    packs_values = True
+    values: Tensor | None
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, *, pack: bool = True) -> None:
         super().__init__(weight, bias)
-        self.packed = PackedWeight(weight)
+        self.register_buffer("values", weight)
+        self.packed: PackedWeight | None = None
+        if pack:
+            self.pack()
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes + self.packed.nbytes
+        return super().nbytes + (0 if self.packed is None else self.packed.nbytes)
+
+    def pack(self) -> None:
+        assert self.values is not None
+        self.packed, self.values = PackedWeight(self.values), None
+
+    def drop_packed(self) -> None:
+        self.packed = None
 
     def multiply(self, x: Tensor) -> Tensor:
+        assert self.packed is not None
         return self.packed.multiply(x.to(self.packed.dtype), self.bias, self.packed.dtype)
 
 

@@ -10,7 +10,11 @@ from anyreel.errors import UnsupportedError
 
 
 class FrozenLinear(nn.Module):
-    """Stands in for `nn.Linear`, for inference alone. It has no parameters, and its output has its input's dtype."""
+    """Stands in for `nn.Linear`, for inference alone. It has no parameters, and its output has its input's dtype.
+
+    Until `pack`, all of its state is in plain buffers, which can be stored and streamed. Made from a weight on the meta
+    device, it has only their shapes.
+    """
 
     quantize: str | None = None
     kernel: str
@@ -27,6 +31,17 @@ class FrozenLinear(nn.Module):
     @property
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers())
+
+    @property
+    def packs_values(self) -> bool:
+        """Whether `pack` takes the buffer `values` away, leaving a copy in the kernel's own form."""
+        return False
+
+    def pack(self) -> None:
+        """Make the layer ready to multiply."""
+
+    def drop_packed(self) -> None:
+        """Free what `pack` made."""
 
     def forward(self, input: Tensor) -> Tensor:
         if input.requires_grad and torch.is_grad_enabled():

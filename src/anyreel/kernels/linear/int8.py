@@ -34,7 +34,9 @@ class Int8Linear(RotatedLinear):
     values: Tensor
     scale_bits: Tensor
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, kernel: str, *, native_bf16: bool = False) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, kernel: str, *, native_bf16: bool = False, pack: bool = True
+    ) -> None:
         super().__init__(weight, bias)
         self.kernel, self.native_bf16 = kernel, native_bf16
         values = weight.new_empty((self.out_features, self.width), dtype=torch.int8)
@@ -47,9 +49,23 @@ class Int8Linear(RotatedLinear):
                 peak = torch.maximum(peak, _peak(rotated[:, ::2] + rotated[:, 1::2]))
             scale[rows] = (peak / 127).clamp_min(_LEAST_SCALE)
             values[rows] = rotated.div_(scale[rows]).round_()
-        self.packed = onednn.PackedWeight(values, scale.view(-1)) if kernel in (ONEDNN, ONEDNN_NARROW) else None
-        self.register_buffer("values", values if self.packed is None else None)
+        self.register_buffer("values", values)
         self.register_buffer("scale_bits", as_bits(scale))
+        self.packed: onednn.PackedWeight | None = None
+        if pack:
+            self.pack()
+
+    @property
+    def packs_values(self) -> bool:
+        return self.kernel in (ONEDNN, ONEDNN_NARROW)
+
+    def pack(self) -> None:
+        if self.packs_values:
+            self.packed = onednn.PackedWeight(self.values, self.scale_bits.view(torch.float32).view(-1))
+            self.register_buffer("values", None)
+
+    def drop_packed(self) -> None:
+        self.packed = None
 
     @property
     def nbytes(self) -> int:

@@ -36,7 +36,7 @@ class RotatedLinear(FrozenLinear):
         return (padded(x, BLOCK).reshape(-1, BLOCK) @ self.rotation.to(x.dtype)).view(-1, self.width)
 
     def rotated_slices(self, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        for rows in self._slices():
+        for rows in () if weight.is_meta else self._slices():
             yield rows, self.rotate(weight[rows].float()).float().mul_(BLOCK)
 
     def dequantize(self, rows: slice) -> Tensor:

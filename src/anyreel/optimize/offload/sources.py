@@ -1,0 +1,105 @@
+"""Where a streamed block's bytes come from, and how they arrive while the block before it computes."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from anyreel.platforms import Device
+
+Wait = Callable[[], object]
+
+
+class BlockStore(Protocol):
+    """A model's blocks, each as flat bytes that are merged, cast and quantized. Every rank has the same bytes."""
+
+    sizes: Sequence[int]
+
+    def read(self, index: int, into: Tensor) -> None:
+        """Fill `into`, a uint8 tensor of `sizes[index]` on any device."""
+
+
+class BlockSource(Protocol):
+    """One block is under way at a time. Calls come from the thread that runs the model, in its order."""
+
+    def start(self, index: int, into: Tensor) -> Wait:
+        """Begin to fill `into`, on the device. Work that is queued after the result has been called sees the bytes."""
+
+    def close(self) -> None: ...
+
+
+MakeSource = Callable[[BlockStore, Device], BlockSource]
+
+
+class FromHost:
+    """Holds every block in host memory, pinned where the device can then copy it on a second stream."""
+
+    def __init__(self, store: BlockStore, device: Device) -> None:
+        self._device = device
+        self._blocks = []
+        for index, size in enumerate(store.sizes):
+            self._blocks.append(_HostBytes(size, device))
+            self._blocks[-1].fill(store, index)
+
+    def start(self, index: int, into: Tensor) -> Wait:
+        main, side = self._device.current_stream(), self._device.stream("weights")
+        if main is not None and side is not None:
+            side.wait_stream(main)  # The last block may still be on its way out of `into`.
+        with self._device.use_stream(side):
+            self._blocks[index].copy_to(into)
+        return lambda: main is not None and side is not None and main.wait_stream(side)
+
+    def close(self) -> None:
+        self._device.synchronize()
+        self._blocks.clear()
+        self._device.release_pinned_memory()
+
+
+class FromDisk:
+    """Reads each block as it is needed, on a second thread."""
+
+    def __init__(self, store: BlockStore, device: Device) -> None:
+        self._store, self._device = store, device
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="anyreel-weights")
+
+    def start(self, index: int, into: Tensor) -> Wait:
+        main, side = self._device.current_stream(), self._device.stream("weights")
+        if main is not None and side is not None:
+            side.wait_stream(main)
+
+        def read() -> None:
+            with self._device.activated(), self._device.inference_mode(), self._device.use_stream(side):
+                self._store.read(index, into)
+                if side is not None:
+                    side.synchronize()
+
+        if side is None and not into.is_cpu:
+            return read  # Such a device has one queue, which is not safe to fill from two threads.
+        return self._reader.submit(read).result
+
+    def close(self) -> None:
+        self._reader.shutdown()
+
+
+class _HostBytes:
+    """Bytes in pieces whose sizes are powers of two, because torch rounds each pinned allocation up to one."""
+
+    _LEAST_PIECE = 1 << 20
+
+    def __init__(self, size: int, device: Device) -> None:
+        self._sizes: list[int] = []
+        while rest := size - sum(self._sizes):
+            self._sizes.append(rest if rest <= self._LEAST_PIECE else 1 << rest.bit_length() - 1)
+        self._pieces = [device.host_buffer(piece) for piece in self._sizes]
+
+    def fill(self, store: BlockStore, index: int) -> None:
+        whole = torch.empty(sum(self._sizes), dtype=torch.uint8, device="cpu")
+        store.read(index, whole)
+        for piece, part in zip(self._pieces, whole.split(self._sizes), strict=True):
+            piece.copy_(part)
+
+    def copy_to(self, into: Tensor) -> None:
+        for piece, part in zip(self._pieces, into.split(self._sizes), strict=True):
+            part.copy_(piece, non_blocking=True)
