@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from anyreel.parallel.split import Split
     from anyreel.parallel.team import Team
     from anyreel.parallel.together import agree, run_branches, working_together
+    from anyreel.parallel.weights import ShardedSource
 
 __all__ = [
     "Layout",
     "LayoutPlan",
+    "ShardedSource",
     "Split",
     "SplitPoints",
     "Team",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "Layout": "layout",
     "LayoutPlan": "planning",
+    "ShardedSource": "weights",
     "Split": "split",
     "SplitPoints": "points",
     "Team": "team",

@@ -1,6 +1,6 @@
 """`attend` for a sequence whose tokens may be spread over several ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
@@ -43,9 +43,9 @@ def _across_ranks(q: Tensor, k: Tensor, v: Tensor, method: Method | None, option
     context, tensors = options.pop("context", None) or AttentionContext(), options.pop("tensors", None) or {}
     travelling = {name: x for name, x in tensors.items() if x.shape == q.shape}
 
-    def some_heads(gathered: list[Tensor], own: range) -> Sequence[Tensor]:
+    def some_heads(gathered: list[Tensor], own: range) -> Tensor:
         q, k, v, *others = gathered
-        run = partial(
+        run: Callable[..., Any] = partial(
             api.attend,
             q,
             method=method,
@@ -55,12 +55,16 @@ def _across_ranks(q: Tensor, k: Tensor, v: Tensor, method: Method | None, option
         )
         own_bias = bias if bias is None or bias.shape[1] == 1 else bias[:, own.start : own.stop]
         if split.layout.ring == 1:
-            return [run(k, v, key_bias=own_bias)]
-        return [around_ring(split, k, v, own_bias, partial(run, return_lse=True))[0].to(q.dtype)]
+            out: Tensor = run(k, v, key_bias=own_bias)
+            return out
+        return around_ring(split, k, v, own_bias, partial(run, return_lse=True)).to(q.dtype)
 
     spares = sum(rows.stop - rows.start for rows in split.own_rows) < split.held_tokens
+    inputs = [q, k, v, *travelling.values()]
+    if split.layout.ulysses == 1 and not spares:
+        return some_heads(inputs, range(heads))
     out = q.new_zeros(q.shape) if spares else q.new_empty(q.shape)
-    by_heads(split, [q, k, v, *travelling.values()], [out], some_heads)
+    by_heads(split, inputs, out, some_heads)
     return out
 
 

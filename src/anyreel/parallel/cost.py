@@ -12,16 +12,20 @@ class Rates(NamedTuple):
     """For one rank. The planner only ranks layouts, so the ratios matter more than the values."""
 
     flops: float  # sustained, per second
+    memory: float  # bytes per second to and from its own memory
     local: float  # bytes per second that it can send to ranks on its own host
     network: float  # and to those on others
     latency: float  # seconds for one exchange, however small
+    overlaps: bool = True  # On a CPU, the cores that compute also do the sending.
 
 
 RATES: dict[Link, Rates] = {
-    "cpu": Rates(150e9, 2e9, 1e9, 200e-6),
-    "pcie": Rates(150e12, 20e9, 3e9, 30e-6),
-    "nvlink": Rates(500e12, 300e9, 40e9, 30e-6),
+    "cpu": Rates(150e9, 10e9, 2e9, 1e9, 200e-6, overlaps=False),
+    "pcie": Rates(150e12, 800e9, 20e9, 3e9, 30e-6),
+    "nvlink": Rates(500e12, 2500e9, 300e9, 40e9, 30e-6),
 }
+# Merging one value of a ring's partial output: it is widened to float32, and then read with the sum and written.
+_MERGE_BYTES = 18
 
 
 @dataclass(frozen=True)
@@ -87,12 +91,16 @@ def estimate(layout: Layout, work: Workload, topology: Topology) -> Cost:
     trading = ulysses_bytes / topology.bandwidth(ulysses)
     passing = ring_bytes / topology.bandwidth(ring, ulysses)
     fetching = weight_bytes / topology.bandwidth(layout.size)
-    # Each turn of the ring but the last hides one transfer. Waves hide all but the first arrival and last return.
-    attention = attention / ring + max(attention * (ring - 1) / ring, passing)
-    attention = trading / waves + max(attention, trading * (waves - 1) / waves)
-    exchanges = waves * (2 * (ulysses > 1) + ring - 1)
-    # The next block's weights arrive during this one, over the same links.
-    block = max(linear + attention + exchanges * rates.latency, trading + passing + fetching)
+    merging = (ring - 1) * visiting * heads * work.head_dim * _MERGE_BYTES / rates.memory
+    fixed = linear + merging + (2 * (ulysses > 1) + ring - 1) * rates.latency
+    if rates.overlaps:
+        # Each turn of the ring but the last hides one transfer. Waves hide all but the first arrival and last return.
+        attention = attention / ring + max(attention * (ring - 1) / ring, passing)
+        attention = trading / waves + max(attention, trading * (waves - 1) / waves)
+        # The next block's weights arrive during this one, over the same links.
+        block = max(fixed + attention, trading + passing + fetching)
+    else:
+        block = fixed + attention + trading + passing + fetching
 
     seconds = block * work.layers * _most(work.branches, layout.guidance)
     alone = sum(_flops(work, work.tokens, work.tokens, work.heads)) / rates.flops * work.layers * work.branches

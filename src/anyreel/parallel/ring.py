@@ -10,8 +10,8 @@ from anyreel.parallel.split import Split
 
 def around_ring(
     split: Split, k: Tensor, v: Tensor, bias: Tensor | None, attend: Callable[..., tuple[Tensor, Tensor]]
-) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp over all keys, in float32. `attend(k, v, key_bias=...)` gives them over some.
+) -> Tensor:
+    """The output over all keys, in float32. `attend(k, v, key_bias=...)` gives that over some, and its log-sum-exp.
 
     `k` and `v` hold the tokens of this rank's Ulysses group, and `bias` those of the whole sequence.
     """
@@ -33,7 +33,7 @@ def around_ring(
         transfer.wait()
         here = arriving
     assert merged is not None
-    return merged
+    return merged[0]
 
 
 def _merge(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:

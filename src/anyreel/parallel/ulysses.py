@@ -11,14 +11,11 @@ from anyreel.parallel.team import Message, Transfer
 
 
 def by_heads(
-    split: Split,
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-    compute: Callable[[list[Tensor], range], Sequence[Tensor]],
+    split: Split, inputs: Sequence[Tensor], out: Tensor, compute: Callable[[list[Tensor], range], Tensor]
 ) -> None:
-    """Fill `outputs` with `compute(inputs, heads)`, which is given a few heads and all tokens of the Ulysses group.
+    """Fill `out` with `compute(inputs, heads)`, which is given a few heads and all tokens of the Ulysses group.
 
-    Tensors are [batch, held tokens, heads, ...]. With more ranks than heads, some ranks compute nothing.
+    Tensors are [batch, held tokens, heads, head_dim]. With more ranks than heads, some ranks compute nothing.
     """
     ranks = split.ulysses_group()
     team, total = split.team.part(ranks), inputs[0].shape[2]
@@ -41,11 +38,11 @@ def by_heads(
     def by_token(tensors: Sequence[Tensor]) -> list[Message]:
         return [(rank, x[:, rows]) for x in tensors for rank, segments in enumerate(places) for rows in segments]
 
-    def blank(tensors: Sequence[Tensor], heads: range) -> list[Tensor]:
-        return [x.new_empty(x.shape[0], tokens, len(heads), *x.shape[3:]) for x in tensors]
+    def blank(like: Tensor, heads: range) -> Tensor:
+        return like.new_empty(like.shape[0], tokens, len(heads), like.shape[3])
 
     def fetch(heads: list[range]) -> tuple[list[Tensor], Transfer]:
-        gathered = blank(inputs, heads[team.rank])
+        gathered = [blank(x, heads[team.rank]) for x in inputs]
         return gathered, team.start(by_head(inputs, heads), by_token(gathered), "ulysses")
 
     # While one wave is computed, the next is arriving and the last is leaving.
@@ -55,8 +52,8 @@ def by_heads(
         if wave + 1 < count:
             arriving = fetch(waves[wave + 1])
         transfer.wait()
-        results = compute(gathered, own) if own else blank(outputs, own)
-        leaving.append(team.start(by_token(results), by_head(outputs, heads), "ulysses"))
+        result = compute(gathered, own) if own else blank(out, own)
+        leaving.append(team.start(by_token([result]), by_head([out], heads), "ulysses"))
     for transfer in leaving:
         transfer.wait()
 
