@@ -51,6 +51,15 @@ def test_all_follow_the_first_ranks_decision(ranks, size):
     assert ranks.run(size, decide) == [(True, False)] * size
 
 
+def vote(team):
+    return team.any(False), team.any(team.rank == team.size - 1)
+
+
+@each_size
+def test_one_ranks_flag_reaches_all(ranks, size):
+    assert ranks.run(size, vote) == [(False, True)] * size
+
+
 def branch_out(team, layout, count):
     ran = []
 

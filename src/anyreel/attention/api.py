@@ -11,6 +11,7 @@ from anyreel.attention.blocks import Layout
 from anyreel.attention.call import Call, Result
 from anyreel.attention.context import AttentionContext
 from anyreel.attention.method import Method
+from anyreel.attention.watching import WATCHER, Seen
 from anyreel.errors import SettingsError, suggest
 from anyreel.kernels.dispatch import check_inputs, checked_scale, run_kernel
 from anyreel.kernels.numerics import without_autocast
@@ -109,6 +110,8 @@ def _attend(
     if method is None:
         if tensors:
             raise SettingsError(f"Dense attention takes no tensors, but got {list(tensors)}. Pass their method too.")
+        if grid is not None and context is not None and (watcher := WATCHER.get()):
+            watcher(Seen(q, k, v, grid, scale, bias, context))
         return run_kernel(
             q, k, v, scale=scale, key_bias=bias, precision=precision, return_lse=return_lse, kernel=kernel
         )

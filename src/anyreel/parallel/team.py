@@ -122,6 +122,10 @@ class Team:
         self.exchange([(rank, part) for rank in receivers], enumerate(whole.split(list(sizes), dim)), purpose)
         return whole
 
+    def any(self, flag: bool) -> bool:
+        """Whether the flag is set on any rank."""
+        return bool(self.gather(torch.tensor([flag]), 0, "decisions", sizes=[1] * self.size).any())
+
     def neighbours(self, to_previous: Tensor, to_next: Tensor, purpose: str) -> tuple[Tensor | None, Tensor | None]:
         """What the previous rank sent on and the next one sent back; None at the two ends.
 
