@@ -12,7 +12,7 @@ from anyreel.checkpoints.files import WeightFile, find_file
 
 if TYPE_CHECKING:
     from anyreel.checkpoints.classes import pipeline_class
-    from anyreel.checkpoints.models import load_model, unused_tensors
+    from anyreel.checkpoints.models import load_model, read_deferred, unused_tensors
     from anyreel.checkpoints.pipelines import load_component, load_pipeline
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "load_pipeline",
     "open_checkpoint",
     "pipeline_class",
+    "read_deferred",
     "unused_tensors",
 ]
 
@@ -33,6 +34,7 @@ _LAZY = {
     "load_model": "models",
     "load_pipeline": "pipelines",
     "pipeline_class": "classes",
+    "read_deferred": "models",
     "unused_tensors": "models",
 }
 

@@ -2,22 +2,30 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from anyreel.checkpoints import trust
 from anyreel.checkpoints.component import Component, find_component
+from anyreel.checkpoints.experts import EXPERTS
+from anyreel.checkpoints.files import WeightFile
 from anyreel.checkpoints.names import resolve_name
 from anyreel.checkpoints.profile import read_profile
-from anyreel.checkpoints.source import INDEX, Progress, Source
-from anyreel.errors import CheckpointError
+from anyreel.checkpoints.single_file import with_single_file
+from anyreel.checkpoints.source import INDEX, Progress, Source, part_of
+from anyreel.errors import CheckpointError, SettingsError
+
+PathName = str | os.PathLike[str]
+Files = Mapping[str, PathName | None]
+
+_EXPERT_NAMES = ("transformer", "transformer_2")
 
 
 class Checkpoint:
     """A Diffusers-format checkpoint. Its configs are on this machine; `fetch` brings the rest."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, files: Files | None = None, cache_dir: PathName | None = None) -> None:
         self._source = source
         self.name: str = source.name
         self.folder: Path = source.folder
@@ -25,9 +33,13 @@ class Checkpoint:
         self.index: dict[str, Any] = source.read_config(INDEX)
         self.pipeline_class: str = _pipeline_class_name(source, self.index)
         self.profile: dict[str, Any] | None = read_profile(source)
+        self._cache_dir = cache_dir
+        entries = _component_entries(source, self.index)
+        replaced = _by_component(self.name, entries, files or {})
         self.components: dict[str, Component] = {
-            name: find_component(source, name, *entry) for name, entry in _component_entries(source, self.index).items()
+            name: find_component(source, name, *entry, config_only=name in replaced) for name, entry in entries.items()
         }
+        self.components |= self._from_files(replaced)
         self._verify()
 
     def __repr__(self) -> str:
@@ -38,6 +50,17 @@ class Checkpoint:
         result = copy.copy(self)
         result.components = self.components | dict(components)
         return result
+
+    def with_files(self, files: Files) -> "Checkpoint":
+        """A copy whose `transformer` or `transformer_2` has the weights in a single file."""
+        return self.with_components(self._from_files(_by_component(self.name, self.components, files)))
+
+    def _from_files(self, files: Mapping[str, PathName]) -> dict[str, Component]:
+        experts = dict(zip(_EXPERT_NAMES, EXPERTS, strict=True)) if _EXPERT_NAMES[1] in self.components else {}
+        return {
+            name: with_single_file(self.components[name], file, experts.get(name), self._cache_dir)
+            for name, file in files.items()
+        }
 
     @property
     def options(self) -> dict[str, Any]:
@@ -53,18 +76,25 @@ class Checkpoint:
     @property
     def download_bytes(self) -> int:
         """What `fetch` still has to download."""
-        return self._source.download_bytes(self._needed_files())
+        return self._source.download_bytes(self._needed_files()) + sum(x.download_bytes for x in self._single_files())
 
     def fetch(self, on_progress: Progress | None = None) -> None:
         """Download the files still needed, if the disk has room, and verify them all."""
-        self._source.download(self._needed_files(), on_progress)
+        total = self.download_bytes
+        self._source.download(self._needed_files(), part_of(total, 0, on_progress))
         self._verify()
         self._source.mark_complete()
+        for file in self._single_files():
+            file.fetch(part_of(total, total - self.download_bytes, on_progress))
+
+    def _single_files(self) -> list[WeightFile]:
+        return [component.file for component in self.components.values() if component.file]
 
     def _needed_files(self) -> list[str]:
         # Weights go last. Offline, nothing says which small files exist, so whole weights must imply all of them.
-        support = [path for component in self.components.values() for path in component.support_files]
-        weights = [path for component in self.components.values() for path in component.weight_files]
+        own = [component for component in self.components.values() if component.file is None]
+        support = [path for component in own for path in component.support_files]
+        weights = [path for component in own for path in component.weight_files]
         return list(dict.fromkeys(support + weights))
 
     def _verify(self) -> None:
@@ -73,19 +103,31 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    model: str | os.PathLike[str], *, revision: str | None = None, cache_dir: str | os.PathLike[str] | None = None
+    model: PathName, *, revision: str | None = None, cache_dir: PathName | None = None, files: Files | None = None
 ) -> Checkpoint:
-    """Open a folder, a hub id, `org/repo/subfolder` or "demo". Downloads configs, but no weights."""
+    """Open a folder, a hub id, `org/repo/subfolder` or "demo". Downloads configs, but no weights.
+
+    `files` is as for `Checkpoint.with_files`, except that the weights which they replace need not exist.
+    """
     location = resolve_name(model, revision)
     if isinstance(location, Path):
         source = Source(os.fspath(model), location)
         if INDEX not in source.files():
             raise _not_a_checkpoint(source)
-        return Checkpoint(source)
+        return Checkpoint(source, files, cache_dir)
 
     from anyreel.checkpoints.hub import find_on_hub  # huggingface_hub is slow to import
 
-    return Checkpoint(find_on_hub(location, cache_dir))
+    return Checkpoint(find_on_hub(location, cache_dir), files, cache_dir)
+
+
+def _by_component(checkpoint: str, components: Collection[str], files: Files) -> dict[str, PathName]:
+    named = {name: file for name, file in files.items() if file is not None}
+    if "transformer" in named and "transformer" not in components and "unet" in components:
+        named["unet"] = named.pop("transformer")
+    if absent := sorted(named.keys() - set(components)):
+        raise SettingsError(f"{checkpoint} has no {absent[0]} for {named[absent[0]]} to replace. Leave it out.")
+    return named
 
 
 def _not_a_checkpoint(source: Source) -> CheckpointError:

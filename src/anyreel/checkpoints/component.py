@@ -15,6 +15,7 @@ from typing import Any
 
 from anyreel.checkpoints import trust
 from anyreel.checkpoints.edits import Edit
+from anyreel.checkpoints.files import WeightFile
 from anyreel.checkpoints.headers import StoredTensor, read_header, verify_pickle
 from anyreel.checkpoints.source import Source
 from anyreel.checkpoints.weights import Weights, choose_weights, has_weight_files
@@ -50,6 +51,8 @@ class Component:
     source: Source = field(repr=False)
     support_files: tuple[str, ...] = field(repr=False)
     weights: Weights | None = field(repr=False)
+    #: The single file that stands in for the checkpoint's own weights. `source` is then that file's.
+    file: WeightFile | None = field(default=None, repr=False)
     edits: tuple[Edit, ...] = field(default=(), repr=False)
 
     def edited(self, *edits: Edit) -> "Component":
@@ -67,7 +70,8 @@ class Component:
 
     @cached_property
     def _files_fingerprint(self) -> str:
-        files = [self.source.fingerprint(path) for path in self.weight_files or self.support_files]
+        paths = self.weight_files or self.support_files
+        files = [self.file.fingerprint] if self.file else [self.source.fingerprint(path) for path in paths]
         return json.dumps([self.class_name, self.config, files], sort_keys=True)
 
     @cached_property
@@ -100,10 +104,10 @@ class Component:
 
     @cached_property
     def parameter_count(self) -> int:
-        """The elements in the weight files: exact from safetensors headers, otherwise estimated from file sizes."""
+        """The elements in the weight files: exact from headers, otherwise estimated from file sizes."""
         if self.weights is None:
             return 0
-        if self.weights.format == "safetensors":
+        if self.weights.format != "bin":
             try:
                 return sum(map(math.prod, self.shapes.values()))
             except CheckpointError as error:
@@ -114,13 +118,18 @@ class Component:
         return self.stored_bytes // (2 if precision in _HALF_PRECISION else 4)
 
     def read_headers(self) -> dict[str, StoredTensor]:
-        """Every tensor of the safetensors files, by name. Downloads their headers only."""
+        """Every tensor of the weight files, unless they are .bin, by name. Downloads their headers only."""
+        if self.weights is not None and self.weights.tensors is not None:
+            return self.weights.tensors
         with ThreadPoolExecutor(max_workers=8) as pool:
             headers = pool.map(lambda file: read_header(self.source, *file), self.weight_files.items())
             return {name: tensor for header in headers for name, tensor in header.items()}
 
     def verify(self) -> None:
         """Check that each file on this machine is whole."""
+        if self.file is not None:
+            self.file.verify()
+            return
         for path in filter(self.source.is_local, (*self.support_files, *self.weight_files)):
             self.source.refuse_lfs_pointer(path)
             with self.source.reading(path):
@@ -140,8 +149,8 @@ class Component:
             self.source.read_json(path)
 
 
-def find_component(source: Source, name: str, library: str, class_name: str) -> Component:
-    """Locate a component's files and read its config."""
+def find_component(source: Source, name: str, library: str, class_name: str, *, config_only: bool = False) -> Component:
+    """Locate a component's files and read its config. With `config_only`, its weights need not be there."""
     own_files = source.files(name)
     trust.check_library(source.name, name, library, own_files)
     markers = next((files for kind, files in _WEIGHTLESS_KINDS.items() if re.search(kind, class_name)), ())
@@ -177,7 +186,7 @@ def find_component(source: Source, name: str, library: str, class_name: str) -> 
         config=config,
         source=source,
         support_files=tuple(posixpath.join(subfolder, file) for file in support),
-        weights=None if markers else choose_weights(source, subfolder),
+        weights=None if markers or config_only else choose_weights(source, subfolder),
     )
 
 

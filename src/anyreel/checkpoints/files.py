@@ -1,9 +1,10 @@
 """Find one weight file from a path, a folder or a hub repository."""
 
 import os
+import platform
 import posixpath
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from anyreel.checkpoints.names import resolve_file_name
@@ -22,6 +23,7 @@ class WeightFile:
     path: str
     size: int
     fingerprint: str
+    found_on: str = field(default_factory=platform.node)
 
     @property
     def name(self) -> str:
@@ -35,9 +37,20 @@ class WeightFile:
     def fetch(self, on_progress: Progress | None = None) -> Path:
         """Where the file is on this machine, after downloading it if need be."""
         self.source.download([self.path], on_progress)
-        self.source.refuse_lfs_pointer(self.path)
+        self.verify()
         self.source.mark_complete()
         return self.source.folder / self.path
+
+    def verify(self) -> None:
+        """Check that it is still the file that was found, since what was read of its header is relied on."""
+        if not self.source.is_local(self.path):
+            return
+        self.source.refuse_lfs_pointer(self.path)
+        if platform.node() == self.found_on:
+            if self.source.fingerprint(self.path) != self.fingerprint:
+                raise CheckpointError(f"{self.name} has changed since it was opened. Run again.")
+        elif (self.source.folder / self.path).stat().st_size != self.size:  # a copy has a time of its own
+            raise CheckpointError(f"{self.name} on {platform.node()} differs from {self.found_on}'s. Copy it again.")
 
 
 def find_file(

@@ -4,6 +4,7 @@ import json
 import math
 import zipfile
 from dataclasses import dataclass
+from typing import Any
 
 from anyreel.checkpoints.source import Source
 from anyreel.errors import CheckpointError
@@ -36,17 +37,41 @@ _ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """One tensor of a safetensors file. `dtype` is torch's name; `offset` counts from the start of the file."""
+    """One tensor of a weight file. `dtype` is torch's name; `offset` counts from the start of the file."""
 
     path: str
     dtype: str
     shape: tuple[int, ...]
     offset: int
     nbytes: int
+    #: Which of GGUF's block formats it is in. `dtype` is then that of the decoded values.
+    encoding: str | None = None
+    #: What to multiply it by: one value, or one for each row.
+    scale: "StoredTensor | None" = None
+    #: Where it begins in the tensor at `offset`, if that joins several; and whether its halves change places.
+    first_row: int = 0
+    swapped: bool = False
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether the bytes at `offset` are its values."""
+        return not (self.encoding or self.scale or self.first_row or self.swapped)
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.shape[1:])
 
 
 def read_header(source: Source, path: str, size: int) -> dict[str, StoredTensor]:
     """The tensors of a safetensors file of `size` bytes, which they must fill exactly."""
+    return read_header_and_metadata(source, path, size)[0]
+
+
+def read_header_and_metadata(source: Source, path: str, size: int) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
     head = source.read_range(path, 0, _FIRST_READ_BYTES)
     if len(head) <= _LENGTH_BYTES:
         raise source.truncated(path, f"it has only {size} bytes")
@@ -60,7 +85,7 @@ def read_header(source: Source, path: str, size: int) -> dict[str, StoredTensor]
 
     try:
         entries = json.loads(head[_LENGTH_BYTES:data_start])
-        entries.pop("__metadata__", None)
+        metadata = dict(entries.pop("__metadata__", None) or {})
         tensors = {name: _stored_tensor(path, data_start, **entry) for name, entry in entries.items()}
     except (ValueError, TypeError, RecursionError) as error:
         raise source.damaged(path, f"its header is not valid ({error})") from error
@@ -74,7 +99,7 @@ def read_header(source: Source, path: str, size: int) -> dict[str, StoredTensor]
         raise source.truncated(path, f"it has {size:,} of {end:,} bytes")
     if size > end:
         raise source.damaged(path, f"it has {size:,} bytes where its header describes {end:,}")
-    return tensors
+    return tensors, metadata
 
 
 def _stored_tensor(

@@ -3,7 +3,8 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from anyreel.errors import CheckpointError, UnsupportedError
 logger = logging.getLogger(__name__)
 
 _UNUSED = "_anyreel_unused_tensors"
+_READ = "_anyreel_read_parameter"
 _CPU = torch.device("cpu")
 
 
@@ -32,6 +34,7 @@ def load_model(
     float64: bool = True,
     mapped: Sequence[str] = (),
     extend: Callable[[nn.Module, Collection[str]], None] | None = None,
+    defer: Callable[[nn.Module], Sequence[str]] | None = None,
     convert: Callable[[nn.Module, Callable[[str], None]], None] | None = None,
     on_progress: Progress | None = None,
 ) -> nn.Module:
@@ -42,6 +45,7 @@ def load_model(
     `float64=False` narrows float64 buffers to fp32, for devices that have no float64.
     `mapped` names modules to leave on the CPU, mapped in the stored dtype, such as a large embedding table.
     `extend(model, stored_names)` may add modules to the empty model, for stored tensors that its class lacks.
+    `defer(model)` names modules whose parameters stay on the meta device, in their final dtype: see `read_deferred`.
     `convert(model, read)` is given the empty model. It may load submodules with `read(name)` and then replace them,
     so that the originals are never all in memory. Whatever it has not read is loaded afterwards.
     """
@@ -56,6 +60,20 @@ def load_model(
         extend(model, reader.stored.keys())
     targets, unused = _match_tensors(component, model, reader)
     device = _CPU if dtype is None else torch.device(device)
+    keys = {name: key for key, names in targets.items() for name in names}
+
+    def final_dtype(key: str, names: Sequence[str]) -> torch.dtype:
+        stored = reader.stored[key]
+        if dtype is None or not stored.is_floating_point():
+            return stored.dtype
+        return torch.float32 if any(_stays_fp32(model, name, dtype, keep_fp32) for name in names) else dtype
+
+    if defer is not None:
+        deferred = _parameters_within(model, defer(model))
+        for key, names in list(targets.items()):
+            if deferred.issuperset(names):
+                _assign(model, targets.pop(key), reader.stored[key].to(final_dtype(key, names)))
+        setattr(model, _READ, partial(_read_parameter, reader, keys))
     done, total = 0, sum(reader.stored[key].nbytes for key in targets)
 
     def advance(count: int) -> None:
@@ -64,18 +82,13 @@ def load_model(
         if on_progress is not None:
             on_progress(done, total)
 
-    keys = {name: key for key, names in targets.items() for name in names}
-
     def load(key: str) -> None:
         names, stored = targets.pop(key), reader.stored[key]
         if dtype is None or any(name.startswith(f"{path}.") for name in names for path in mapped):
             tensor = reader.map(key)
             advance(stored.nbytes)
-        elif not stored.is_floating_point():
-            tensor = reader.read(key, stored.dtype, device, advance)
         else:
-            in_fp32 = any(_stays_fp32(model, name, dtype, keep_fp32) for name in names)
-            tensor = reader.read(key, torch.float32 if in_fp32 else dtype, device, advance)
+            tensor = reader.read(key, final_dtype(key, names), device, advance)
         _assign(model, names, tensor)
 
     def read(path: str) -> None:
@@ -98,6 +111,25 @@ def load_model(
     note_unused(component, model, unused)
     result: nn.Module = model.eval().requires_grad_(False)
     return result
+
+
+def read_deferred(model: nn.Module) -> Callable[[str, torch.Tensor], None]:
+    """For a model loaded with `defer`: `read(name, into)`, which fills a contiguous tensor with a parameter's values.
+
+    It reads the files each time, may be called from any thread, and does not keep the model alive.
+    """
+    read: Callable[[str, torch.Tensor], None] = getattr(model, _READ)
+    return read
+
+
+def _read_parameter(reader: TensorReader, keys: Mapping[str, str], name: str, into: torch.Tensor) -> None:
+    reader.read_into(keys[name], into)
+
+
+def _parameters_within(model: nn.Module, paths: Iterable[str]) -> set[str]:
+    return {
+        name for path in paths for name, _ in model.get_submodule(path).named_parameters(path, remove_duplicate=False)
+    }
 
 
 def unused_tensors(model: nn.Module) -> tuple[str, ...]:

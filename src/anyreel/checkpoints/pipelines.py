@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 from anyreel.checkpoints.checkpoint import Checkpoint
 from anyreel.checkpoints.classes import component_class, pipeline_class
 from anyreel.checkpoints.component import Component
-from anyreel.checkpoints.models import mismatch_error, note_unused
+from anyreel.checkpoints.models import load_model, mismatch_error, note_unused
 from anyreel.checkpoints.skeleton import BUILD_LOCK
 from anyreel.checkpoints.source import Progress
 from anyreel.checkpoints.tensors import TensorReader
@@ -62,7 +62,7 @@ def load_pipeline(
         if component.has_weights:
             model = None if load_instead is None else load_instead(component)
             if model is None:
-                model = _load_stock_model(component, vae_dtype if component.is_autoencoder else dtype)
+                model = _load_whole_model(component, vae_dtype if component.is_autoencoder else dtype)
             arguments[component.name] = model
         else:
             arguments[component.name] = load_component(component)
@@ -75,7 +75,9 @@ def load_pipeline(
     return pipeline
 
 
-def _load_stock_model(component: Component, dtype: torch.dtype) -> Any:
+def _load_whole_model(component: Component, dtype: torch.dtype) -> Any:
+    if component.file or component.edits:  # `from_pretrained` would read the checkpoint's own weights
+        return load_model(component, dtype=dtype, device=torch.device("cpu"))
     assert component.weights is not None
     is_safetensors = component.weights.format == "safetensors"
     if not is_safetensors:

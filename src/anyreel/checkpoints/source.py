@@ -16,6 +16,11 @@ Progress = Callable[[int, int], None]
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def part_of(total: int, start: int, on_progress: Progress | None) -> Progress | None:
+    """The callback for a part of some work, which begins after `start` of its `total` bytes."""
+    return None if on_progress is None else lambda done, _: on_progress(min(start + done, total), total)
+
+
 class Source:
     """A local folder. The hub's source extends it with files that are listed but not here yet."""
 

@@ -2,20 +2,23 @@
 
 import pickle
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import torch
 
 from anyreel.checkpoints.component import Component
+from anyreel.checkpoints.edits import Edit
 from anyreel.checkpoints.headers import StoredTensor
 from anyreel.checkpoints.source import Source
+from anyreel.checkpoints.values import read_rows, value_dtype
 from anyreel.errors import CheckpointError
 
 SLICE_BYTES = 16 << 20
 
 
 class TensorReader:
-    """The tensors in a component's weight files. `stored` has each one's shape and dtype, on the meta device."""
+    """A component's tensors, with its edits made. `stored` has each one's shape and dtype, on the meta device."""
 
     def __init__(self, component: Component) -> None:
         if component.weights is None:
@@ -26,7 +29,7 @@ class TensorReader:
         self._mapped_files: dict[str, torch.Tensor] = {}
         self._entries: dict[str, StoredTensor | torch.Tensor] = {}
         component.verify()
-        if component.weights.format == "safetensors":
+        if component.weights.format != "bin":
             self._entries.update(component.read_headers())
         else:
             for path in component.weight_files:
@@ -34,9 +37,30 @@ class TensorReader:
         self.stored = {
             name: torch.empty(entry.shape, dtype=_dtype(entry), device="meta") for name, entry in self._entries.items()
         }
+        self._edits: defaultdict[str, list[tuple[Edit, str]]] = defaultdict(list)
+        for edit in component.edits:
+            edit.fetch()
+            for name in edit.names:
+                self._edits[self._stored_name(component, name)].append((edit, name))
+
+    def _stored_name(self, component: Component, name: str) -> str:
+        # A .bin file is edited by its class's names, and transformers has dropped prefixes from some of those.
+        found = [name] if name in self._entries else [key for key in self._entries if key.endswith(f".{name}")]
+        if len(found) != 1:
+            raise CheckpointError(
+                f"The {component.name} of {self._source.name} does not store {name} under that name, so it cannot be "
+                "changed. Use a version of the checkpoint with safetensors files."
+            )
+        return found[0]
+
+    def can_map(self, name: str) -> bool:
+        entry = self._entries[name]
+        return name not in self._edits and (isinstance(entry, torch.Tensor) or entry.is_verbatim)
 
     def map(self, name: str) -> torch.Tensor:
-        """The tensor as a view of its file. Writing to it never changes the file."""
+        """The tensor as a view of its file, which writing never changes; unless `can_map`, a float32 copy."""
+        if not self.can_map(name):
+            return self.read(name, torch.float32, torch.device("cpu"), lambda _: None)
         entry = self._entries[name]
         if isinstance(entry, torch.Tensor):
             return entry
@@ -51,12 +75,24 @@ class TensorReader:
     def read(self, name: str, dtype: torch.dtype, device: torch.device, advance: Callable[[int], None]) -> torch.Tensor:
         """A copy of the tensor, made with one slice of extra memory. `advance` gets each slice's stored size."""
         result = torch.empty(self.stored[name].shape, dtype=dtype, device=device)
-        flat, start = result.view(-1), 0
-        for piece in self._slices(name):
-            flat[start : start + len(piece)] = piece if device.type == "cpu" else piece.to(dtype)
-            start += len(piece)
-            advance(piece.nbytes)
+        self.read_into(name, result, advance)
         return result
+
+    def read_into(self, name: str, result: torch.Tensor, advance: Callable[[int], None] = lambda _: None) -> None:
+        """The same into a contiguous tensor. Several threads may read at once."""
+        if result.numel() != self.stored[name].numel():
+            raise ValueError(f"{name} has shape {list(self.stored[name].shape)}, not {list(result.shape)}")
+        editors = [edit.editor(edited) for edit, edited in self._edits.get(name, ())]
+        flat, start = result.view(-1), 0
+        for rows in self._slices(name, 4 if editors else 1):
+            count = rows.nbytes
+            if editors:
+                rows = rows.to(torch.float32, copy=isinstance(self._entries[name], torch.Tensor))
+                for editor in editors:
+                    editor(rows, start // rows.shape[1])
+            flat[start : start + rows.numel()] = (rows if result.is_cpu else rows.to(result.dtype)).reshape(-1)
+            start += rows.numel()
+            advance(count)
 
     def equal(self, first: str, second: str) -> bool:
         a, b = self.stored[first], self.stored[second]
@@ -64,25 +100,22 @@ class TensorReader:
             return False
         return all(torch.equal(*pair) for pair in zip(self._slices(first), self._slices(second), strict=True))
 
-    def _slices(self, name: str) -> Iterator[torch.Tensor]:
-        """The flattened tensor in pieces. Each is valid until the next is asked for."""
-        entry = self._entries[name]
-        if isinstance(entry, torch.Tensor):
-            yield from entry.reshape(-1).split(SLICE_BYTES // entry.itemsize)
+    def _slices(self, name: str, least_itemsize: int = 1) -> Iterator[torch.Tensor]:
+        """The tensor as [rows, columns], a slice of whole rows at a time."""
+        entry, stored = self._entries[name], self.stored[name]
+        if not stored.numel():
             return
-        # Plain reads, because the pages of a mapped file would count as resident memory until it is unmapped.
-        buffer = torch.empty(min(entry.nbytes, SLICE_BYTES), dtype=torch.uint8, device="cpu")
-        with self._source.reading(entry.path), (self._source.folder / entry.path).open("rb") as file:
-            file.seek(entry.offset)
-            for start in range(0, entry.nbytes, SLICE_BYTES):
-                piece = buffer[: entry.nbytes - start]
-                if file.readinto(piece.numpy().data) != len(piece):
-                    raise self._source.truncated(entry.path, "it shrank while it was being read")
-                yield piece.view(_dtype(entry))
+        rows = len(stored) if stored.ndim else 1
+        step = max(SLICE_BYTES // (stored.numel() // rows * max(stored.itemsize, least_itemsize)), 1)
+        if isinstance(entry, torch.Tensor):
+            yield from entry.reshape(rows, -1).split(step)
+        else:
+            for start in range(0, rows, step):
+                yield read_rows(self._source, entry, start, min(step, rows - start))
 
 
 def _dtype(entry: StoredTensor | torch.Tensor) -> torch.dtype:
-    return entry.dtype if isinstance(entry, torch.Tensor) else getattr(torch, entry.dtype)
+    return entry.dtype if isinstance(entry, torch.Tensor) else value_dtype(entry)
 
 
 def _unpickle_tensors(source: Source, path: str) -> dict[str, torch.Tensor]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from anyreel.checkpoints.headers import StoredTensor
 from anyreel.checkpoints.source import Source
 from anyreel.errors import CheckpointError
 
@@ -32,6 +33,8 @@ class Weights:
     format: str
     variant: str | None
     index: str | None = None
+    #: The tensors under Diffusers' names, where the file has its own.
+    tensors: dict[str, StoredTensor] | None = None
 
 
 def has_weight_files(names: Collection[str]) -> bool:

@@ -1,0 +1,171 @@
+"""The LoRAs of one request: found, checked against the checkpoint, and ready to merge."""
+
+import hashlib
+import json
+import os
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anyreel.checkpoints import Checkpoint, Component, WeightFile
+from anyreel.checkpoints.experts import EXPERTS, expert_named
+from anyreel.checkpoints.files import find_files, several_files_error
+from anyreel.checkpoints.naming import summarise
+from anyreel.checkpoints.source import Progress, part_of
+from anyreel.errors import CheckpointError, SettingsError
+from anyreel.optimize.lora.matching import AdapterFile
+from anyreel.optimize.lora.merge import Merge
+from anyreel.optimize.lora.spec import BOTH, Spec, parse_spec
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    file: WeightFile
+    strength: float
+    #: Each with the name of the component that it changes.
+    merges: tuple[tuple[str, Merge], ...]
+    matched: int
+    unused: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Adapters:
+    """Plain data, with no tensors. `Adapters()` is none."""
+
+    items: tuple[Adapter, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.items)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Adapters) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __repr__(self) -> str:
+        return f"Adapters({', '.join(f'{item.file.name}:{item.strength}' for item in self.items)})"
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal where the merged weights are."""
+        return _digest([(name, merge.fingerprint) for name, merge in self._merges()])
+
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            f"{len(item.unused)} of the {item.matched + len(item.unused)} tensors of the LoRA {item.file.name} match "
+            f"nothing in the model and are not used: {summarise(item.unused)}"
+            for item in self.items
+            if item.unused
+        ]
+
+    @property
+    def download_bytes(self) -> int:
+        return sum(file.download_bytes for file in self._files())
+
+    def fetch(self, on_progress: Progress | None = None) -> None:
+        """Download them now. Otherwise each is downloaded when its component is read."""
+        total = self.download_bytes
+        for file in self._files():
+            file.fetch(part_of(total, total - self.download_bytes, on_progress))
+
+    def apply(self, component: Component) -> Component:
+        """The component with its share of the changes; the same object if that is none."""
+        return component.edited(*(merge for name, merge in self._merges() if name == component.name))
+
+    def apply_to(self, checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint.with_components({name: self.apply(part) for name, part in checkpoint.components.items()})
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "file": item.file.name,
+                "strength": item.strength,
+                "changed_tensors": {name: len(merge.names) for name, merge in item.merges},
+                "matched_keys": item.matched,
+                "unused_keys": list(item.unused),
+            }
+            for item in self.items
+        ]
+
+    def _merges(self) -> list[tuple[str, Merge]]:
+        return [named for item in self.items if item.strength for named in item.merges]
+
+    def _files(self) -> list[WeightFile]:
+        return list({merge.file.fingerprint: merge.file for _, merge in self._merges()}.values())
+
+
+def resolve_adapters(
+    specs: Sequence[str],
+    checkpoint: Checkpoint,
+    denoiser_names: Sequence[str],
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Adapters:
+    """Find each LoRA and match it to the checkpoint, reading headers only. Of two experts, name the noisier first."""
+    experts = dict(zip(EXPERTS, denoiser_names, strict=True)) if len(denoiser_names) == len(EXPERTS) else {}
+    items = []
+    for spec in [parse_spec(text) for text in specs]:
+        if spec.expert in EXPERTS and not experts:
+            raise SettingsError(
+                f"The LoRA {spec.location} is asked for the {spec.expert}-noise expert, but {checkpoint.name} does "
+                f"not have two experts. Leave out ':{spec.expert}'."
+            )
+        for file, expert in _choose_files(spec, bool(experts), cache_dir):
+            denoisers = [experts[expert]] if expert in experts else denoiser_names
+            items.append(_match(file, spec.strength, checkpoint, denoisers, experts))
+    return Adapters(tuple(items))
+
+
+def _choose_files(
+    spec: Spec, has_experts: bool, cache_dir: str | os.PathLike[str] | None
+) -> list[tuple[WeightFile, str | None]]:
+    """One file, or a pair with one for each expert; and the expert of each, if it has just one."""
+    files = find_files(spec.location, "LoRA", suffixes=(".safetensors",), cache_dir=cache_dir)
+    named = {file: expert_named(file.path) if has_experts else None for file in files}
+    if len(files) == 1:
+        return [(files[0], spec.expert or named[files[0]])]
+    is_pair = len(files) == len(EXPERTS) and set(named.values()) == set(EXPERTS)
+    if is_pair:
+        return [(file, expert) for file, expert in named.items() if spec.expert in (None, BOTH, expert)]
+    # Diffusers' trainers leave the finished adapter at the top, above a folder for each checkpoint on the way.
+    final = [file for file in files if not posixpath.dirname(file.path).startswith("checkpoint-")]
+    if len(final) == 1:
+        return [(final[0], spec.expert or named[final[0]])]
+    raise several_files_error(spec.location, "LoRA", files)
+
+
+def _match(
+    file: WeightFile, strength: float, checkpoint: Checkpoint, denoisers: Sequence[str], experts: Mapping[str, str]
+) -> Adapter:
+    models = {name: component for name, component in checkpoint.components.items() if component.has_weights}
+    adapter = AdapterFile(file, models.keys() - {"transformer", "unet"})
+    # A file that has layers for the second expert means its others for the first.
+    general = [name for name in denoisers if name not in adapter.layers]
+    left_out = set(experts.values()) - set(denoisers)
+    merges, used, skipped = [], set(), set()
+    for group, layers in list(adapter.layers.items()):
+        names = general if group is None else [group] if group not in left_out else []
+        if not names:
+            skipped.update(key for layer in layers.values() for key in layer.keys.values())
+        for name in filter(models.__contains__, names):
+            changes, keys = adapter.match(group, models[name], checkpoint.name)
+            if changes:
+                fingerprint = _digest([file.fingerprint, strength, group, adapter.scaling.config])
+                merges.append((name, Merge(file, strength, changes, fingerprint)))
+            used |= keys
+
+    # A text encoder is often shared by models that have nothing else in common.
+    if not used or (None in adapter.layers and general and not any(name in general for name, _ in merges)):
+        targets = " or ".join(f"{name} ({models[name].class_name})" for name in denoisers)
+        raise CheckpointError(
+            f"No tensor of the LoRA {file.name} matches the {targets} of {checkpoint.name}. It has "
+            f"{summarise([key for key in adapter.keys if key not in used], 3)}. Use a LoRA made for this model."
+        )
+    unused = tuple(key for key in adapter.keys if key not in used and key not in skipped)
+    return Adapter(file, strength, tuple(merges), len(used), unused)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
