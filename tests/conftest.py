@@ -1,8 +1,13 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["ANYREEL_CACHE"] = tempfile.mkdtemp(prefix="anyreel-cache-")
+atexit.register(shutil.rmtree, os.environ["ANYREEL_CACHE"], ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)

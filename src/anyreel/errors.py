@@ -28,6 +28,10 @@ class OutputError(AnyreelError):
     result: Any = None
 
 
+class ResumeError(AnyreelError):
+    """The saved state of an interrupted run is damaged, or is that of another request."""
+
+
 class GenerationError(RuntimeError):
     """A run that was accepted went wrong. The command line prints it and exits 1."""
 

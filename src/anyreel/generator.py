@@ -2,19 +2,20 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable
+from dataclasses import replace
 from os import PathLike
 from typing import Any, Self
 
-from anyreel.checkpoints import open_checkpoint
 from anyreel.config import Given, gather
-from anyreel.engine.plan import Plan, plan_execution, plan_request
-from anyreel.engine.progress import Event, Progress, RunMonitor
+from anyreel.engine.delivery import deliver
+from anyreel.engine.description import describe_model
+from anyreel.engine.plan import Plan, check_inputs, plan_execution, plan_request, with_trained_attention
+from anyreel.engine.progress import Event, Progress
 from anyreel.engine.result import Result
 from anyreel.engine.runner import Runner
 from anyreel.errors import SettingsError
-from anyreel.families import family_of
+from anyreel.families import open_family
 from anyreel.media import plan_output
 from anyreel.platforms import resolve_device
 from anyreel.settings import EngineSettings, Request
@@ -45,17 +46,19 @@ class Generator:
     def _open(self, given: Given) -> None:
         settings = given.parse(EngineSettings)
         given.parse(Request)
-        if settings.model is None:
-            raise SettingsError("No model is given. Set model to a checkpoint's folder, a hub id, or demo.")
         device = resolve_device(settings.device)
-        checkpoint = open_checkpoint(settings.model, revision=settings.revision, cache_dir=settings.cache_dir)
-        if checkpoint.profile and checkpoint.profile["description"]:
-            logger.info(checkpoint.profile["description"])
-        self._given = given
-        self._family = family_of(checkpoint)
-        self._execution = plan_execution(self._family, settings, device)
+        self._family = open_family(settings)
+        if description := (self._family.checkpoint.profile or {}).get("description"):
+            logger.info(description)
+        self._given = with_trained_attention(self._family, given)
+        self._execution = plan_execution(self._family, self._given.parse(EngineSettings), device)
         self._runner = Runner(self._family, self._execution)
+        self._record: Callable[[dict[str, Any]], dict[str, Any]] = dict  # edits what saved files remember
         self._turn = threading.RLock()
+
+    def describe(self) -> dict[str, Any]:
+        """The settings that the model takes, their defaults and its valid sizes, as JSON-able data."""
+        return describe_model(self._family, self._given)
 
     def plan(self, prompt: str | None = None, **settings: Any) -> dict[str, Any]:
         """What `generate` would do with these settings, or the error that it would raise. Loads no weights."""
@@ -68,6 +71,8 @@ class Generator:
         output: str | PathLike[str] | None = None,
         grid: bool = False,
         overwrite: bool = False,
+        resume: bool = False,
+        previews: bool = False,
         on_progress: Callable[[Progress], object] | None = None,
         cancel: Event | None = None,
         **settings: Any,
@@ -76,28 +81,29 @@ class Generator:
 
         Args:
             output: A file to save to, checked before the work starts. `grid` and `overwrite` are as in `Result.save`.
+            resume: Go on from where an interrupted run for this `output` stopped, if there was one.
+            previews: Add a rough picture to the progress of each step.
             on_progress: Called with a `Progress` as each stage moves on.
             cancel: An event, such as `threading.Event`. Once set, the run raises `CancelledError` within a step.
             settings: Request settings, for this call alone.
         """
         plan = self._plan(Given.of({"prompt": prompt} | settings, "argument"))
-        request = plan.request
-        needs_prompt = "prompt" in self._family.defaults() and "prompt_embeds" not in request.pipeline_options
-        if needs_prompt and request.prompt is None:
-            raise SettingsError(f'{plan.model["name"]} needs a prompt. Give one, or "" for none.')
+        plan, request = replace(plan, job=replace(plan.job, previews=previews)), plan.request
+        check_inputs(self._family, request)
         target = None
         if output is not None:
             size = {"frames": request.num_frames, "width": request.width, "height": request.height}
             target = plan_output(output, outputs=request.num_outputs, grid=grid, overwrite=overwrite, **size)
         with self._turn:
-            result = self._runner.run(plan, RunMonitor(self._execution.device, on_progress, cancel))
-        if target is not None:
-            started = time.perf_counter()
-            result._write(target)
-            seconds = result.report["seconds"]
-            seconds["save"] = time.perf_counter() - started
-            seconds["total"] += seconds["save"]
-        return result
+            return deliver(
+                self._runner.run,
+                plan,
+                target=target,
+                resume=resume,
+                on_progress=on_progress,
+                cancel=cancel,
+                record=self._record,
+            )
 
     def _plan(self, given: Given) -> Plan:
         if fixed := [name for name in given.values if name in EngineSettings.model_fields]:

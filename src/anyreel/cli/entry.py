@@ -6,6 +6,7 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from types import FrameType
 
 from anyreel.cli import display, flags
@@ -40,9 +41,8 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         from anyreel.cli import doctor
 
         return doctor.run(arguments.json)
-    from anyreel.cli import generate
-
-    return generate.run(arguments)
+    status: int = import_module(f"anyreel.cli.{arguments.command}").run(arguments)
+    return status
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:

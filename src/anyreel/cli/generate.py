@@ -10,6 +10,16 @@ from anyreel.errors import SettingsError
 from anyreel.settings import EngineSettings, Request
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="An mp4, webm, gif, png or jpg file.")
+    parser.add_argument("--prompt-file", metavar="FILE", help="One prompt a line; finished ones are skipped.")
+    parser.add_argument("--report", metavar="FILE", help="Write what ran, and how long it took, as JSON.")
+    parser.add_argument("--grid", action="store_true", help="Tile several outputs into one file.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace existing files.")
+    parser.add_argument("--resume", action="store_true", help="Go on from where an interrupted run stopped.")
+    parser.add_argument("-q", "--quiet", action="store_true", help="Show warnings and errors only.")
+
+
 def run(arguments: argparse.Namespace) -> int:
     if arguments.quiet:
         display.be_quiet()

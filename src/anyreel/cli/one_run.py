@@ -14,7 +14,12 @@ def generate_to(generator: Generator, prompt: str | None, output: str | Path, ar
     try:
         with display.showing_progress() as show:
             result = generator.generate(
-                prompt, output=output, grid=arguments.grid, overwrite=arguments.overwrite, on_progress=show
+                prompt,
+                output=output,
+                grid=arguments.grid,
+                overwrite=arguments.overwrite,
+                resume=arguments.resume,
+                on_progress=show,
             )
     except OutputError as error:
         if error.result is None:

@@ -2,24 +2,30 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from os import PathLike
 from typing import Any
 
 import torch
 
+from anyreel.attention import registry
 from anyreel.config import Given
-from anyreel.errors import SettingsError, UnsupportedError
-from anyreel.families.base import AttentionShape, Execution, Family
+from anyreel.engine.hardware import Hardware
+from anyreel.engine.layouts import choose_layout
+from anyreel.engine.memory import MemoryPlan, plan_memory
+from anyreel.errors import SettingsError
+from anyreel.families.base import AttentionShape, Execution, Family, Job
 from anyreel.families.prompts import outside_vocabulary
 from anyreel.families.speedups import Speedups
 from anyreel.kernels import KernelChoice, select_kernel
 from anyreel.kernels.linear.build import plan_linears
+from anyreel.media import read_image
+from anyreel.optimize.lora import resolve_adapters
+from anyreel.parallel import LayoutPlan
 from anyreel.platforms import Device, fallback_reason
 from anyreel.settings import EngineSettings, Request
 
-_EVERY_MODEL_TAKES = {"seed", "num_outputs", "pipeline_options"}
-# The rest of the memory is for activations.
-_SHARE_FOR_RESIDENT_WEIGHTS = 0.5
+_EVERY_MODEL_TAKES = {"seed": None, "num_outputs": None, "lora": None, "pipeline_options": None}
 
 
 @dataclass(frozen=True)
@@ -28,17 +34,25 @@ class Plan:
 
     model: Mapping[str, Any]
     settings: EngineSettings
-    request: Request
+    job: Job
     sources: Mapping[str, str]
     execution: Execution
     attention_shape: AttentionShape | None
     kernel: KernelChoice | None
+    parallel: LayoutPlan
+    memory: MemoryPlan
+    image_name: str | None
+    weights: Mapping[str, str]  # the fingerprint of each component that decides the latents
     warnings: tuple[str, ...]
+
+    @property
+    def request(self) -> Request:
+        return self.job.request
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON-able data: the part of a report that is known beforehand."""
         execution = self.execution
-        values = dict(self.settings) | dict(self.request)
+        values = dict(self.settings) | dict(self.request) | {"image": self.image_name}
         attention = execution.speedups.attention.describe()
         if self.attention_shape and self.kernel:
             attention |= {"tokens": self.attention_shape.tokens, "planned": asdict(self.kernel)}
@@ -53,13 +67,31 @@ class Plan:
                 "device": str(execution.device),
                 "dtype": _name(execution.dtype),
                 "vae_dtype": _name(execution.vae_dtype),
-                "text_encoder": "streamed" if execution.stream_text_encoder else "resident",
                 "approximations": execution.speedups.approximations(),
                 "reasons": dict(execution.reasons),
             },
             "attention": attention,
+            "lora": self.job.adapters.describe(),
+            "parallel": self.parallel.describe(),
+            "memory": self.memory.describe(),
             "warnings": list(self.warnings),
         }
+
+
+def with_trained_attention(family: Family, given: Given) -> Given:
+    """The method that the weights were trained with, and its options, as defaults under what the user gave."""
+    if (trained := family.trained_attention()) is None:
+        return given
+    method, options = trained
+    if "attention" in given.values and registry.resolve(given.parse(EngineSettings).attention).method != method:
+        return given
+    return Given.of({"attention": method, "attention_options": options}, "model default") | given
+
+
+def defaults_of(family: Family, asked: Request) -> dict[str, Any]:
+    """Every request setting that the model takes, with its default or None."""
+    from_profile: dict[str, Any] = (family.checkpoint.profile or {}).get("defaults", {})
+    return family.defaults_for(asked) | _EVERY_MODEL_TAKES | from_profile
 
 
 def plan_execution(family: Family, settings: EngineSettings, device: Device) -> Execution:
@@ -76,46 +108,30 @@ def plan_execution(family: Family, settings: EngineSettings, device: Device) -> 
         vae_dtype = getattr(torch, settings.vae_dtype)
     else:
         vae_dtype = torch.float32 if dtype == torch.float32 else device.defaults().vae_dtype
-
-    weight_bytes = plan_linears(device, dtype, speedups.quantize).bytes_per_weight
-    sizes = {
-        name: int(component.parameter_count * (vae_dtype.itemsize if component.is_autoencoder else weight_bytes))
-        for name, component in family.checkpoint.components.items()
-    }
-    if family.streams_text_encoder and dtype == torch.float16 and speedups.quantize is None:
-        sizes["text_encoder"] *= 2  # It runs in float32.
-    memory = device.memory()
-    stream = family.streams_text_encoder and sum(sizes.values()) > _SHARE_FOR_RESIDENT_WEIGHTS * memory.available
-    if stream:
-        reasons["text_encoder"] = f"keeping it would take {_gb(sizes.pop('text_encoder'))} of {_gb(memory.available)}"
-    if (needed := sum(sizes.values())) > memory.total:
-        raise UnsupportedError(
-            f"The weights of {family.checkpoint.name} need {_gb(needed)} in {speedups.quantize or _name(dtype)}, and "
-            f"{device.name} has {_gb(memory.total)}. Quantize them to int8 or int4, or use a smaller model."
-        )
-    return Execution(device, dtype, vae_dtype, speedups, stream, reasons)
+    return Execution(device, dtype, vae_dtype, speedups, reasons)
 
 
-def plan_request(family: Family, execution: Execution, given: Given) -> Plan:
+def plan_request(family: Family, execution: Execution, given: Given, hardware: Hardware | None = None) -> Plan:
     checkpoint, profile = family.checkpoint, family.checkpoint.profile or {}
-    defaults = family.defaults()
-    for name in given.values:
-        if name in Request.model_fields and name not in defaults.keys() | _EVERY_MODEL_TAKES:
-            takes = ", ".join(name for name in Request.model_fields if name in defaults.keys() | _EVERY_MODEL_TAKES)
-            raise SettingsError(
-                f"{checkpoint.name} ({checkpoint.pipeline_class}) does not take {name} ({given.sources[name]}). "
-                f"Remove it. This model takes: {takes}."
-            )
-    seed = Given.of({"seed": secrets.randbelow(2**31)}, "random")
-    filled = seed | Given.of(defaults | profile.get("defaults", {}), "model default") | given
+    filled = _fill_in(family, given)
     request = filled.parse(Request)
-
-    warnings = [*family.check(request), *execution.speedups.attention.cautions(), *_number_cautions(execution)]
+    settings, hardware = given.parse(EngineSettings), hardware or Hardware.of(execution.device)
+    trained, notes = family.trained_attention(), family.check(request)
+    adapters = resolve_adapters(request.lora, checkpoint, family.denoisers(), settings.cache_dir)
+    parallel = choose_layout(family, execution, settings, request, hardware)
+    warnings = [
+        *notes,
+        *adapters.warnings,
+        *parallel.warnings,
+        *given.cautions(checkpoint.name, checkpoint.revision, execution.device.name),
+        *execution.speedups.attention.cautions(trained and trained[0]),
+        *_number_cautions(execution),
+    ]
     prompts = f"{request.prompt or ''} {request.negative_prompt or ''}"
     if profile.get("vocabulary") and (message := outside_vocabulary(prompts, profile["vocabulary"])):
         warnings.append(message)
     shape = family.attention_shape(request)
-    kernel = _plan_attention(execution, shape, request)
+    kernel = _plan_attention(execution, shape, request, lse=parallel.layout.ring > 1)
     if kernel and kernel.variant == "avx2" and execution.speedups.attention.precision == "int8":
         warnings.append("Without VNNI, int8 attention is no faster than exact. Leave attention_precision out.")
     model = {
@@ -124,11 +140,57 @@ def plan_request(family: Family, execution: Execution, given: Given) -> Plan:
         "pipeline": checkpoint.pipeline_class,
         "family": family.name,
     }
-    settings = given.parse(EngineSettings)
-    return Plan(model, settings, request, filled.sources, execution, shape, kernel, tuple(warnings))
+    job = Job(request, adapters, parallel.layout)
+    memory = plan_memory(family, execution, settings, job, hardware)
+    job, warnings = replace(job, placement=memory.placements[0]), [*warnings, *memory.warnings]
+    weights = {name: part.fingerprint for name, part in checkpoint.components.items() if part.has_weights}
+    image = given.values.get("image")
+    image_name = str(image) if isinstance(image, PathLike) else plain(image)
+    return Plan(
+        model,
+        settings,
+        job,
+        filled.sources,
+        execution,
+        shape,
+        kernel,
+        parallel,
+        memory,
+        image_name,
+        weights,
+        tuple(warnings),
+    )
 
 
-def _plan_attention(execution: Execution, shape: AttentionShape | None, request: Request) -> KernelChoice | None:
+def _fill_in(family: Family, given: Given) -> Given:
+    """`given` over the model's defaults, with a seed, and with its image read."""
+    checkpoint, asked = family.checkpoint, given.parse(Request)
+    if asked.image is not None and "image" in family.defaults():
+        given |= Given.of({"image": read_image(asked.image)}, given.sources["image"])
+    defaults = defaults_of(family, given.parse(Request))
+    for name in given.values:
+        if name in Request.model_fields and name not in defaults:
+            takes = ", ".join(name for name in Request.model_fields if name in defaults)
+            fix = "Remove it, or use a model that starts from an image" if name == "image" else "Remove it"
+            raise SettingsError(
+                f"{checkpoint.name} ({checkpoint.pipeline_class}) does not take {name} ({given.sources[name]}). "
+                f"{fix}. This model takes: {takes}."
+            )
+    return Given.of({"seed": secrets.randbelow(2**31)}, "random") | Given.of(defaults, "model default") | given
+
+
+def check_inputs(family: Family, request: Request) -> None:
+    """A request can be planned without its prompt and image, but not run."""
+    name = family.checkpoint.name
+    if "prompt" in family.defaults() and "prompt_embeds" not in request.pipeline_options and request.prompt is None:
+        raise SettingsError(f'{name} needs a prompt. Give one, or "" for none.')
+    if family.needs_image() and request.image is None:
+        raise SettingsError(f"{name} starts from a picture. Give one with --image (image= in Python).")
+
+
+def _plan_attention(
+    execution: Execution, shape: AttentionShape | None, request: Request, lse: bool
+) -> KernelChoice | None:
     setup, place = execution.speedups.attention, (execution.device.torch_device, execution.dtype)
     if shape is None:
         setup.require_dense("this model")
@@ -137,7 +199,7 @@ def _plan_attention(execution: Execution, shape: AttentionShape | None, request:
         return None
     if setup.method is not None:
         setup.method.check(request.num_inference_steps or 0, shape.layers, shape.heads)
-    return select_kernel(setup.problem(*place, shape.tokens, shape.heads, shape.head_dim), setup.kernel)
+    return select_kernel(setup.problem(*place, shape.tokens, shape.heads, shape.head_dim, lse=lse), setup.kernel)
 
 
 def _number_cautions(execution: Execution) -> list[str]:
@@ -162,7 +224,3 @@ def plain(value: Any) -> Any:
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _gb(size: int) -> str:
-    return f"{size / 1e9:.1f} GB"

@@ -49,7 +49,7 @@ class AttentionSetup:
         return self.kernel if "native" in needs.precisions and "key_bias" in needs.features else "auto"
 
     def problem(
-        self, device: torch.device, dtype: torch.dtype, tokens: int, heads: int, head_dim: int
+        self, device: torch.device, dtype: torch.dtype, tokens: int, heads: int, head_dim: int, *, lse: bool = False
     ) -> AttentionProblem:
         """Self-attention of this size, for asking which kernel would take it."""
         return AttentionProblem(
@@ -62,7 +62,7 @@ class AttentionSetup:
             head_dim,
             self.precision,
             table=self.method is not None,
-            lse=self.method is not None and self.method.needs_lse,
+            lse=lse or (self.method is not None and self.method.needs_lse),
         )
 
     def require_dense(self, model: str) -> None:
@@ -73,8 +73,15 @@ class AttentionSetup:
                 f"{model} anyreel does not. Use attention 'dense'."
             )
 
-    def cautions(self) -> list[str]:
-        if self.method is None or not self.method.needs_trained_weights:
+    def cautions(self, trained: str | None = None) -> list[str]:
+        """`trained` names the method that the weights were trained with."""
+        name = self.method.name if self.method else "dense"
+        if trained is not None and trained != name:
+            return [
+                f"These weights were trained with {trained} attention. With {name}, the tensors for it go unused, so "
+                "expect lower quality. Leave attention out."
+            ]
+        if self.method is None or trained is not None or not self.method.needs_trained_weights:
             return []
         return [
             f"Attention method {self.method.name} is meant for weights that were trained with it. "

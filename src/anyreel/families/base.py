@@ -2,14 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from anyreel.checkpoints import Checkpoint
+from anyreel.families.sizes import SizeRule
 from anyreel.families.speedups import Speedups
+from anyreel.optimize.lora import Adapters
+from anyreel.optimize.placement import Placement
+from anyreel.parallel import Layout, Team
 from anyreel.platforms import Device
 from anyreel.settings import Request
 
@@ -22,8 +26,19 @@ class Execution:
     dtype: torch.dtype
     vae_dtype: torch.dtype
     speedups: Speedups
-    stream_text_encoder: bool
     reasons: Mapping[str, str]  # for each choice that was left to us
+    team: Team | None = None  # in a worker that shares its videos with others
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the stages are to do for one request."""
+
+    request: Request  # with every default filled in, and its image read
+    adapters: Adapters = field(default_factory=Adapters)
+    layout: Layout = field(default_factory=Layout)
+    placement: Placement = field(default_factory=Placement)
+    previews: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +53,6 @@ class AttentionShape:
 
 @dataclass(frozen=True)
 class Sample:
-    frames: np.ndarray  # uint8 [outputs, frames, height, width, 3]
     latents: torch.Tensor | None
     outcomes: dict[str, Any]  # for the report
 
@@ -48,8 +62,8 @@ class Monitor(Protocol):
 
     callback_error: BaseException | None  # raised by the caller's `on_progress`, and so theirs to catch
 
-    def advance(self, stage: str, done: float, total: int) -> None:
-        """Say where the run is. Raises if the caller has cancelled it."""
+    def advance(self, stage: str, done: float, total: int, preview: np.ndarray | None = None) -> None:
+        """Say where the run is. Raises if cancelled. Where `done` is an int, every rank must make the same call."""
 
     def check_finite(self, values: torch.Tensor, what: str) -> None:
         """Stop the run if `values` holds a NaN or an infinity."""
@@ -57,19 +71,33 @@ class Monitor(Protocol):
     def warn(self, message: str) -> None:
         """Tell the user now, and again in the report."""
 
+    def begin_frames(self, shape: tuple[int, ...]) -> None:
+        """Make room for uint8 [outputs, frames, height, width, 3]."""
 
-# A loaded model: runs one request whose defaults are filled in.
-Stages = Callable[[Request, Monitor], Sample]
+    def put_frame(self, output: int, index: int, pixels: np.ndarray) -> None:
+        """Hand over the next frame."""
+
+    def save_state(self, snapshot: Callable[[], dict[str, Any]], reached: str, *, now: bool = False) -> None:
+        """Offer tensors and plain values from which the run could go on. They are taken if it is time, or `now`."""
+
+    def saved_state(self) -> dict[str, Any] | None:
+        """The last that an earlier attempt saved."""
+
+
+# A loaded model: runs one request.
+Stages = Callable[[Job, Monitor], Sample]
 
 
 class Family(ABC):
     """One kind of model. Everything but `load` works from configs alone."""
 
     name: str
-    #: Whether the text encoder can stay on disk and visit the device a layer at a time.
-    streams_text_encoder = False
     #: Why `auto` must choose float32 for this model, if it must.
     float32_reason: str | None = None
+    #: Whether its stages save their state, so that an interrupted run can go on.
+    resumes = False
+    #: Whether its stages can share a video's tokens between workers.
+    splits_tokens = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -77,6 +105,29 @@ class Family(ABC):
     @abstractmethod
     def defaults(self) -> dict[str, Any]:
         """Every request setting that the model takes, with its default, or None where the model decides."""
+
+    def defaults_for(self, asked: Request) -> dict[str, Any]:
+        """`defaults`, where some depend on what the user gave, as the size does on an image."""
+        return self.defaults()
+
+    def needs_image(self) -> bool:
+        return False
+
+    def size_rules(self) -> dict[str, SizeRule]:
+        """For width, height and num_frames, where they are known."""
+        return {}
+
+    def denoisers(self) -> tuple[str, ...]:
+        """The components that denoise, from high noise to low."""
+        return tuple(name for name in ("transformer", "transformer_2", "unet") if name in self.checkpoint.components)
+
+    def branches(self, request: Request) -> int:
+        """The passes of a step that different workers could run side by side."""
+        return 1
+
+    def trained_attention(self) -> tuple[str, dict[str, Any]] | None:
+        """The sparse method that the weights were trained with, and its options."""
+        return None
 
     @abstractmethod
     def check(self, request: Request) -> list[str]:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from anyreel.optimize.hooks import Hook, ensure_hook, find_hook, named_arguments
+from anyreel.parallel import agree
 
 # The first steps decide the layout, and an error there changes the whole video.
 _WARM_UP_SHARE = 0.2
@@ -33,6 +34,20 @@ def take_skipped_steps(denoiser: nn.Module) -> list[int]:
         return []
     skipped, hook.run = hook.run.skipped, None
     return skipped
+
+
+def snapshot(denoiser: nn.Module) -> dict[str, Any] | None:
+    """The state of the sampling loop in progress, for a denoiser that is called with `return_dict=False`."""
+    if (hook := find_hook(denoiser, _StepCache)) is None or hook.run is None:
+        return None
+    return vars(hook.run) | {"timesteps": None, "passes": {key: vars(last) for key, last in hook.run.passes.items()}}
+
+
+def restore(denoiser: nn.Module, state: dict[str, Any] | None, timesteps: Tensor) -> None:
+    """Go on from a `snapshot`, in the loop over `timesteps`."""
+    if (hook := find_hook(denoiser, _StepCache)) and state is not None:
+        passes = {key: _Pass(**last) for key, last in state["passes"].items()}
+        hook.run = _Run(**state | {"timesteps": timesteps, "passes": passes})
 
 
 @dataclass
@@ -120,7 +135,7 @@ class _StepCache(Hook):
         run.skipping = False
         if previous is not None and previous.shape == latents.shape and _WARM_UP_SHARE * steps <= run.step < steps - 1:
             run.expected_change += run.passes[0].sensitivity * _size(latents - previous)
-            run.skipping = run.expected_change < self.threshold
+            run.skipping = agree(run.expected_change < self.threshold)
         if run.skipping:
             run.skipped.append(run.step)
         else:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from anyreel.errors import AnyreelError, GenerationError, SettingsError, UnsupportedError
-from anyreel.families.base import Execution, Monitor, Sample, to_pixels
-from anyreel.families.denoisers import Outcomes, find_denoisers
+from anyreel.families.base import Execution, Job, Monitor, Sample, to_pixels
+from anyreel.families.denoisers import find_denoisers
 from anyreel.families.generic.narrowing import WithinDeviceTypes, WithinNumpyTypes
 from anyreel.families.generic.preparing import prepare_pipeline
 from anyreel.families.generic.watching import StepWatcher, watch_truncation, wrapped
+from anyreel.families.outcomes import Outcomes
 from anyreel.families.schedulers import fresh_scheduler
-from anyreel.media import allocate_frames
 from anyreel.platforms import is_out_of_memory
 from anyreel.settings import Request
 
@@ -40,33 +40,34 @@ class PipelineStages:
         self.uses_bfloat16 = torch.bfloat16 in (execution.dtype, execution.vae_dtype)
         self.scheduler = getattr(self.pipeline, "scheduler", None)
 
-    def __call__(self, request: Request, monitor: Monitor) -> Sample:
+    def __call__(self, job: Job, monitor: Monitor) -> Sample:
+        request = job.request
         assert request.seed is not None
         self.monitor = monitor
         batch = _BATCH if "batch_size" in self.family.parameters else 1
         starts = range(0, request.num_outputs, batch)
-        frames, latents, outcomes = None, [], Outcomes(self.denoisers, self.speedups)
+        latents, outcomes = [], Outcomes()
         for call, start in enumerate(starts):
             seeds = range(request.seed + start, request.seed + min(start + batch, request.num_outputs))
             steps = StepWatcher(monitor, call, len(starts))
             pictures = _pictures(self._call(request, seeds, steps), monitor)
-            outcomes.end_loop()
+            for name, denoiser in self.denoisers.items():
+                outcomes.note(call, name, denoiser)
             each = len(pictures) // len(seeds)  # A list among the pipeline's options can ask for several.
-            if frames is None:
-                frames = allocate_frames((request.num_outputs * each, *pictures.shape[1:]))
+            if call == 0:
+                monitor.begin_frames((request.num_outputs * each, *pictures.shape[1:]))
             for output, clip in enumerate(pictures, start * each):
                 for index, picture in enumerate(clip):
                     monitor.check_finite(picture, f"decoded frame {index + 1}")
-                    frames[output, index] = to_pixels(picture)
+                    monitor.put_frame(output, index, to_pixels(picture))
             length = pictures.shape[1]
             monitor.advance("decode", (start + len(seeds)) * length, request.num_outputs * length)
             if steps.latents is not None:
                 latents.append(steps.latents[: len(pictures)].cpu())  # Some step both guidance branches.
-        assert frames is not None
-        for name, made in zip(("num_frames", "height", "width"), frames.shape[1:], strict=False):
+        for name, made in zip(("num_frames", "height", "width"), pictures.shape[1:], strict=False):
             if (asked := getattr(request, name)) not in (None, made):
                 monitor.warn(f"The pipeline made {name} {made} in place of {asked}.")
-        return Sample(frames, torch.cat(latents) if latents else None, outcomes.summary(monitor.warn))
+        return Sample(torch.cat(latents) if latents else None, outcomes.summary(self.speedups, monitor.warn))
 
     def _call(self, request: Request, seeds: range, steps: StepWatcher) -> Any:
         pipeline, monitor = self.pipeline, self.monitor

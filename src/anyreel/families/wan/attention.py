@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyreel import parallel
 from anyreel.attention import attend
 from anyreel.errors import UnsupportedError
 from anyreel.families.attention_setup import AttentionSetup
 from anyreel.families.wan.passes import Passes
+from anyreel.families.wan.trained import projection_tensors
 from anyreel.optimize.compiling import Opaque
 from anyreel.optimize.rows import by_rows
 
@@ -33,6 +35,8 @@ class _Processor(Opaque):
 
 
 class SelfAttention(_Processor):
+    gate: Any = None  # VSA's trained layer, which belongs to the block
+
     def __call__(self, attn: Any, hidden: Tensor, text: None, mask: None, rotary: tuple[Tensor, Tensor]) -> Tensor:
         def project(hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
             if attn.fused_projections:
@@ -40,17 +44,26 @@ class SelfAttention(_Processor):
             else:
                 q, k, v = attn.to_q(hidden), attn.to_k(hidden), attn.to_v(hidden)
             q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in (attn.norm_q(q), attn.norm_k(k), v))
-            return tuple(x.to(self.dtype or v.dtype) for x in (rotate(q, cos, sin), rotate(k, cos, sin), v))
+            gate = () if self.gate is None else (self.gate(hidden).unflatten(2, (attn.heads, -1)),)
+            return tuple(x.to(self.dtype or v.dtype) for x in (rotate(q, cos, sin), rotate(k, cos, sin), v, *gate))
 
         self._check(mask)
         attended = self.run(*by_rows(project, hidden, *rotary))
         return _project_out(attn, attended)
 
-    def compute(self, *qkv: Tensor) -> Tensor:
-        q, k, v = qkv
-        setup, context = self.setup, replace(self.passes.context, layer=self.layer)
-        grid = self.passes.grid
-        return attend(q, k, v, setup.method, grid=grid, kernel=setup.kernel, precision=setup.precision, context=context)
+    def compute(self, *tensors: Tensor) -> Tensor:
+        q, k, v, *gate = tensors
+        return parallel.attend(
+            q,
+            k,
+            v,
+            self.setup.method,
+            grid=self.passes.grid,
+            kernel=self.setup.kernel,
+            precision=self.setup.precision,
+            context=replace(self.passes.context, layer=self.layer),
+            tensors={"gate": gate[0]} if gate else projection_tensors(self.attn),
+        )
 
 
 class CrossAttention(_Processor):

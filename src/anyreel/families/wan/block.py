@@ -31,6 +31,8 @@ def fuse_linears(transformer: Any) -> Groups:
     }
     layers["attn1.to_qkv"] = ["attn1.to_q", "attn1.to_k", "attn1.to_v"]
     layers["attn2.to_kv"] = ["attn2.to_k", "attn2.to_v"]
+    if all(hasattr(block, "to_gate_compress") for block in transformer.blocks):
+        layers["to_gate_compress"] = ["to_gate_compress"]
     for block in transformer.blocks:
         block.attn1.fused_projections = block.attn2.fused_projections = True
     return {
@@ -45,6 +47,7 @@ def install(transformer: Any, setup: AttentionSetup, attention_dtype: torch.dtyp
     passes = ensure_hook(transformer, Passes)
     for layer, block in enumerate(transformer.blocks):
         block.attn1.set_processor(SelfAttention(block.attn1, setup, passes, layer, attention_dtype))
+        block.attn1.processor.gate = getattr(block, "to_gate_compress", None)
         block.attn2.set_processor(CrossAttention(block.attn2, setup, passes, layer, attention_dtype))
         # A forward of the block's own means that an offload or cache hook holds on to the stock one.
         if "forward" not in vars(block):

@@ -9,7 +9,7 @@ from diffusers.hooks.hooks import BaseState, StateManager
 from torch import Tensor
 
 from anyreel.attention import AttentionContext
-from anyreel.optimize.hooks import Hook, named_arguments
+from anyreel.optimize.hooks import Hook, find_hook, named_arguments
 
 
 @dataclass
@@ -39,7 +39,6 @@ class _Branch(BaseState):  # type: ignore[misc]
     def reset(self) -> None:
         self.passes = 0
         self.text: FoldedText | None = None
-        self.method_state: dict[Any, Any] = {}
 
 
 class Passes(Hook):
@@ -50,6 +49,7 @@ class Passes(Hook):
     def __init__(self) -> None:
         super().__init__()
         self.branches = StateManager(_Branch)
+        self.method_states: dict[str, dict[Any, Any]] = {}  # by branch
         self.grid: tuple[int, ...] | None = None
         self.context = AttentionContext()
         self.text: FoldedText | None = None
@@ -85,16 +85,31 @@ class Passes(Hook):
         assert isinstance(branch, _Branch)
         if call.step_index == 0:
             branch.reset()
+            self.method_states.pop(call.name, None)
         step = branch.passes if call.step_index is None else call.step_index
         branch.passes += 1
+        state = self.method_states.setdefault(call.name, {})
         self.context = AttentionContext(
-            step=step, steps=call.num_inference_steps, layers=layers, branch=call.name, state=branch.method_state
+            step=step, steps=call.num_inference_steps, layers=layers, branch=call.name, state=state
         )
         return branch
 
     def reset_state(self, transformer: Any) -> None:
         self.branches.reset()
-        self.context = AttentionContext()
+        self.context, self.method_states = AttentionContext(), {}
+
+
+def snapshot(transformer: Any) -> dict[str, dict[Any, Any]]:
+    """What the attention method remembers from step to step."""
+    passes = find_hook(transformer, Passes)
+    return {} if passes is None else passes.method_states
+
+
+def restore(transformer: Any, method_states: dict[str, dict[Any, Any]]) -> None:
+    """Forget all else of earlier passes."""
+    if passes := find_hook(transformer, Passes):
+        passes.reset_state(transformer)
+        passes.method_states = method_states
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

@@ -1,0 +1,93 @@
+"""The caller's end of one run: callbacks, frames, files and saved state."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anyreel.engine.caller import Caller, Outcome
+from anyreel.engine.journal import Journal
+from anyreel.engine.plan import Plan
+from anyreel.engine.progress import Event, Progress
+from anyreel.engine.result import Result, recorded_settings
+from anyreel.engine.resuming import take_up
+from anyreel.errors import OutputError, SettingsError
+from anyreel.media import FrameStore, OutputPlan
+from anyreel.settings import DEFAULT_FPS
+
+logger = logging.getLogger(__name__)
+
+# Carries out a plan somewhere, from the state of an earlier attempt if there is one.
+Run = Callable[[Plan, Caller, bytes | None], Outcome]
+
+
+def deliver(
+    run: Run,
+    plan: Plan,
+    *,
+    target: OutputPlan | None,
+    resume: bool,
+    on_progress: Callable[[Progress], object] | None,
+    cancel: Event | None,
+    record: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> Result:
+    """`record` may edit the settings that the files remember."""
+    if resume and target is None:
+        raise SettingsError("resume needs output: a run's state is kept beside the file that it makes.")
+    with ExitStack() as held:
+        journal = saved = None
+        if target is not None:
+            journal = held.enter_context(Journal(target.path))
+            plan, saved = take_up(journal, plan, resume)
+        if plan.sources["seed"] == "random":
+            logger.info("Seed: %d", plan.request.seed)
+        metadata = record(recorded_settings(plan.to_dict()))
+        store = held.enter_context(FrameStore(target, fps=plan.request.fps or DEFAULT_FPS, metadata=metadata))
+        outcome = run(plan, _Delivery(store, journal, on_progress, cancel), saved)
+        result = Result(store.frames(), outcome.latents, outcome.report)
+        if target is not None:
+            _save(store, result)
+        return result
+
+
+def _save(store: FrameStore, result: Result) -> None:
+    started, seconds = time.perf_counter(), result.report["seconds"]
+    try:
+        result.paths = store.save()
+    except OutputError as error:
+        error.result = result
+        raise
+    seconds["save"] = time.perf_counter() - started
+    seconds["total"] += seconds["save"]
+
+
+@dataclass
+class _Delivery:
+    store: FrameStore
+    journal: Journal | None
+    on_progress: Callable[[Progress], object] | None
+    cancel: Event | None
+
+    def cancelled(self) -> bool:
+        return self.cancel is not None and self.cancel.is_set()
+
+    def progress(self, progress: Progress) -> None:
+        if self.on_progress is not None:
+            self.on_progress(progress)
+
+    def warn(self, message: str) -> None:
+        logger.warning(message)
+
+    def begin_frames(self, shape: tuple[int, ...]) -> None:
+        self.store.begin(shape)
+
+    def put_frame(self, output: int, index: int, pixels: np.ndarray) -> None:
+        self.store.put(output, index, pixels)
+
+    def save_state(self, state: bytes, reached: str) -> None:
+        if self.journal is not None:
+            self.journal.save(state, reached)
