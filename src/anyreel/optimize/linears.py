@@ -42,6 +42,12 @@ def block_linears(model: nn.Module) -> dict[str, tuple[str, ...]]:
     }
 
 
+def is_large_linear(tensor: str, shape: Sequence[int]) -> bool:
+    """Whether `block_linears` would take the layer, judged from a stored tensor of a block."""
+    is_matrix = tensor.endswith(".weight") and len(shape) == 2
+    return is_matrix and min(shape) >= _LEAST_FEATURES and not _SENSITIVE.search(tensor.removesuffix(".weight"))
+
+
 def load_with_linears(
     component: Component,
     *,

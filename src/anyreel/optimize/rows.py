@@ -1,6 +1,8 @@
 """Runs token-wise work a few tokens at a time, so that its temporaries stay small and, on a CPU, in cache."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -9,12 +11,38 @@ from torch import Tensor
 _CPU_ROWS = 1024
 # An accelerator pays for each launch and a compiler for each repeat, and both fuse or stream the small operations.
 _OTHER_ROWS = 16384
+# When memory is short. Products of this many rows are still near full speed.
+_FEWER_CPU_ROWS, _FEWER_OTHER_ROWS = 256, 2048
+
+
+class _Setting(threading.local):  # A context variable would break a compiled graph.
+    chunked = False
+
+
+_setting = _Setting()
+
+
+@contextmanager
+def chunked_activations(enabled: bool) -> Iterator[None]:
+    """Inside, and on this thread, `by_rows` takes fewer tokens at a time."""
+    before, _setting.chunked = _setting.chunked, enabled
+    try:
+        yield
+    finally:
+        _setting.chunked = before
+
+
+def row_limit(*, eager_cpu: bool, chunked: bool) -> int:
+    """The most tokens that `by_rows` takes at a time."""
+    if chunked:
+        return _FEWER_CPU_ROWS if eager_cpu else _FEWER_OTHER_ROWS
+    return _CPU_ROWS if eager_cpu else _OTHER_ROWS
 
 
 def by_rows(function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
     """`function(*inputs)` for a function that treats each token alone. Tokens are on axis 1, where 1 broadcasts."""
     tokens = inputs[0].shape[1]
-    limit = _CPU_ROWS if inputs[0].is_cpu and not torch.compiler.is_compiling() else _OTHER_ROWS
+    limit = row_limit(eager_cpu=inputs[0].is_cpu and not torch.compiler.is_compiling(), chunked=_setting.chunked)
     if tokens <= limit:
         return function(*inputs)
     size = -(-tokens // -(-tokens // limit))  # Equal chunks leave no sliver at the end.

@@ -28,6 +28,7 @@ class Device:
         self.platform = platform
         self.index = index
         self._streams: dict[str, torch.Stream] = {}
+        self._has_pinned = False
 
     def __str__(self) -> str:
         kind = self.platform.device_type
@@ -97,18 +98,16 @@ class Device:
             objects = gc.collect()
             logger.debug("Collected %d objects in %.0f ms", objects, (time.perf_counter() - start) * 1000)
         self.platform.empty_cache()
+        if self._has_pinned and (empty_host_cache := getattr(torch.accelerator, "empty_host_cache", None)):
+            empty_host_cache()
         # MLX keeps a cache of its own in the same memory. It is cleared if loaded, and never imported for this.
         if mlx := sys.modules.get("mlx.core"):
             (mlx if hasattr(mlx, "clear_cache") else mlx.metal).clear_cache()
 
     def host_buffer(self, size: int) -> torch.Tensor:
         """Bytes in host memory, pinned if that lets them be copied here while the device computes."""
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.supports.async_output)
-
-    def release_pinned_memory(self) -> None:
-        """Hand freed pinned memory back to the system, where torch can."""
-        if self.supports.async_output and (release := getattr(torch.accelerator, "empty_host_cache", None)):
-            release()
+        self._has_pinned = self.supports.async_output
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._has_pinned)
 
     @contextmanager
     def limited_to(self, size: int) -> Iterator[bool]:

@@ -1,6 +1,6 @@
 """Predicts a run's memory and time, chooses the fastest placement that fits, and holds the run to its limit."""
 
 from anyreel.engine.memory.limit import holding_to
-from anyreel.engine.memory.planner import MemoryPlan, plan_memory
+from anyreel.engine.memory.planner import MemoryPlan, plan_memory, room_for_blocks
 
-__all__ = ["MemoryPlan", "holding_to", "plan_memory"]
+__all__ = ["MemoryPlan", "holding_to", "plan_memory", "room_for_blocks"]

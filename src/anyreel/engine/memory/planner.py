@@ -1,28 +1,174 @@
-"""Chooses the fastest placement that fits."""
+"""Chooses the fastest placement that fits, and says what the run will take."""
 
-from dataclasses import dataclass
+import socket
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anyreel.engine.hardware import Hardware
-from anyreel.families.base import Execution, Family
+from anyreel.engine.memory.budget import Budget
+from anyreel.engine.memory.choices import Choice, choices, footprint_of
+from anyreel.engine.memory.peaks import Peak, is_cached, source_of, stage_peaks
+from anyreel.engine.memory.refusal import Trial, gigabytes, refusal
+from anyreel.engine.memory.speed import Speed, known_speed, measure_speed
+from anyreel.families.base import Execution, Family, Job
+from anyreel.families.footprint import Footprint
 from anyreel.optimize.placement import Placement
 from anyreel.settings import EngineSettings
+
+# From here on, in operations, a run on a CPU is long enough for the measurement to cost nothing.
+_WORTH_MEASURING = 2e13
+# A retry that frees less than this is tried only if nothing frees more.
+_REAL_SAVING = 0.9
+_DAY = 24 * 3600
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    placements: tuple[Placement, ...]
-    warnings: tuple[str, ...] = ()
+    choices: tuple[Choice, ...]  # the chosen one, then those to retry with
+    budget: Budget
+    facts: Mapping[str, Any]
+    warnings: tuple[str, ...]
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return tuple(choice.placement for choice in self.choices)
 
     def smaller(self, placement: Placement, stage: str | None) -> Placement | None:
-        """The next placement after this one that needs less memory in `stage`."""
-        return next(iter(self.placements[self.placements.index(placement) + 1 :]), None)
+        """The next placement that needs less memory in `stage`, and gives up nothing that this one saves."""
+        current = self.choices[self.placements.index(placement)]
 
-    def describe(self) -> dict[str, Any]:
-        return {"placement": self.placements[0].describe()}
+        def size(choice: Choice) -> tuple[int, int]:
+            peak = choice.peaks.get(stage or "") or sum(choice.peaks.values(), Peak())
+            return (peak.device + peak.host, 0) if self.budget.unified else (peak.device, peak.host)
+
+        device, host = size(current)
+        below = [choice for choice in self.choices if _is_below(choice, current) and size(choice) < (device, host)]
+        much = (c for c in below if size(c)[0] < _REAL_SAVING * device or size(c)[1] < _REAL_SAVING * host)
+        chosen = next(much, None) or min(below, key=size, default=None)
+        return None if chosen is None else chosen.placement
+
+    def describe(self, placement: Placement | None = None) -> dict[str, Any]:
+        """As JSON data. `placement` is the one that ran, if a retry changed it."""
+        choice, budget = self.choices[self.placements.index(placement) if placement else 0], self.budget
+        stages = {name: budget.predicted(peak) for name, peak in choice.peaks.items()}
+        return {
+            "placement": choice.placement.describe(),
+            "unified": budget.unified,
+            "budget": {"device_bytes": budget.device, "host_bytes": budget.host},
+            "peak": _described(Peak(*map(max, zip(*(vars(peak).values() for peak in stages.values()), strict=True)))),
+            "stages": {name: _described(peak) for name, peak in stages.items()},
+            **self.facts,
+        }
 
 
 def plan_memory(
-    family: Family, execution: Execution, settings: EngineSettings, job: Any, hardware: Hardware | None
+    family: Family, execution: Execution, settings: EngineSettings, job: Job, hardware: Hardware | None = None
 ) -> MemoryPlan:
-    return MemoryPlan((Placement(),))
+    """Raises UnsupportedError, with settings that would fit, if nothing does. `job.placement` is not looked at."""
+    hardware = hardware or Hardware.of(execution.device)
+    budget = Budget.of(hardware, settings.memory_limit)
+    trial, footprint = Trial(family, execution, settings, job, budget), footprint_of(family, execution, settings, job)
+    allowed = list(choices(footprint, settings, job, budget))
+    fitting, warnings = [choice for choice in allowed if choice.fits(budget)], []
+    if not fitting and footprint.is_rough and not budget.is_limited and _might_fit(footprint, allowed[-1], budget):
+        fitting = allowed[-1:]
+        warnings.append("By a rough estimate this does not fit in memory. If it fails, ask for a smaller size.")
+    if not fitting:
+        raise refusal(trial, Budget.of(hardware, None))
+    chosen = fitting[0]
+    placement = chosen.placement
+
+    speed = _speed(execution, hardware, footprint, placement)
+    seconds = None if speed is None else _seconds(footprint, placement, job, speed)
+    if seconds is not None and seconds["total"] > _DAY:
+        days = seconds["total"] / _DAY
+        warnings.append(f"This will take about {days:,.1f} days here. Fewer frames or steps would shorten it.")
+    facts = {
+        "download_bytes": family.checkpoint.download_bytes + job.adapters.download_bytes,
+        "cache_bytes": sum(model.flat for model in footprint.models.values() if is_cached(model, placement, job)),
+        "scratch_bytes": max(stage.scratch for stage in footprint.stages(placement)),
+        "expected_seconds": seconds,
+        "notes": [*footprint.notes, *_time_notes(execution)],
+    }
+    retries = [choice for choice in fitting if _is_below(choice, chosen)]
+    return MemoryPlan((chosen, *retries), budget, facts, (*warnings, *_advice(trial, placement)))
+
+
+def room_for_blocks(
+    family: Family, execution: Execution, settings: EngineSettings, job: Job, hardware: Hardware
+) -> tuple[int, int | None]:
+    """The bytes of a denoiser's blocks, and the room for them on each rank; None if they are to be streamed anyway."""
+    job = replace(job, layout=replace(job.layout, shard=False))
+    footprint, budget = footprint_of(family, execution, settings, job), Budget.of(hardware, settings.memory_limit)
+    blocks = max((model.blocks for model in footprint.models.values() if model.role == "denoiser"), default=0)
+    if settings.offload in ("host", "disk") or not blocks:
+        return blocks, None
+    placement = Placement() if settings.offload == "none" else Placement("components", release=True)
+    return blocks, max(
+        0, blocks + budget.spare(stage_peaks(footprint, placement, job, unified=budget.unified)["denoise"])
+    )
+
+
+def _is_below(choice: Choice, other: Choice) -> bool:
+    return choice is not other and all(a >= b for a, b in zip(choice.depth, other.depth, strict=True))
+
+
+def _might_fit(footprint: Footprint, smallest: Choice, budget: Budget) -> bool:
+    """Whether it fits if the working memory is half of the estimate."""
+    stages = footprint.stages(smallest.placement)
+    return all(
+        budget.holds(peak + Peak(-max(stage.working for stage in stages if stage.name == name) // 2))
+        for name, peak in smallest.peaks.items()
+    )
+
+
+def _advice(trial: Trial, placement: Placement) -> list[str]:
+    advice = []
+    if not placement.decoding.exact:
+        advice.append(
+            f"To fit in memory, the decoder takes {placement.decoding.describe()}, which changes the pictures a little. "
+            "Set decoder to full to be refused instead."
+        )
+    if placement.offload == "host" and trial.budget.unified:
+        advice.append(f"{trial.budget.name} draws on host memory, so offload host frees nothing. Use offload disk.")
+    streams = trial.settings.offload == "auto" and placement.offload in ("host", "disk")
+    if streams and trial.execution.speedups.quantize is None:
+        quantized = trial.quantized("int8").best()
+        if quantized is not None and quantized.placement.offload not in ("host", "disk"):
+            advice.append(
+                f"The weights do not fit in {gigabytes(trial.budget.device)}, so they are streamed from "
+                f"{'disk' if placement.offload == 'disk' else 'host memory'}. With quantize int8 they would fit."
+            )
+    return advice
+
+
+def _speed(execution: Execution, hardware: Hardware, footprint: Footprint, placement: Placement) -> Speed | None:
+    rank = hardware.ranks[0]
+    if (rank.host, rank.name) != (socket.gethostname(), execution.device.name):
+        return None  # The ranks are on another machine.
+    if speed := known_speed(execution, rank.threads):
+        return speed
+    # A process that only directs others should not open a context on one of their accelerators.
+    is_ours = hardware.size == 1 or execution.device.torch_device.type == "cpu"
+    operations = sum(sum(vars(stage.work).values()) for stage in footprint.stages(placement))
+    return measure_speed(execution, rank.threads) if is_ours and operations >= _WORTH_MEASURING else None
+
+
+def _seconds(footprint: Footprint, placement: Placement, job: Job, speed: Speed) -> dict[str, float]:
+    seconds: Counter[str] = Counter()
+    for stage in footprint.stages(placement):
+        model = footprint.models[stage.model]
+        streamed = 0 if source_of(model, placement, job) == "device" else model.flat * stage.passes
+        seconds[stage.name] += speed.seconds(stage.work, streamed)  # type: ignore[assignment]
+    return {**seconds, "total": sum(seconds.values())}
+
+
+def _time_notes(execution: Execution) -> list[str]:
+    names = [name for name in execution.speedups.approximations() if name in ("attention", "step_cache")]
+    return [f"The expected time leaves out what {' and '.join(names)} will save."] if names else []
+
+
+def _described(peak: Peak) -> dict[str, int]:
+    return {"device_bytes": peak.device, "host_bytes": peak.host, "pinned_bytes": peak.pinned}

@@ -3,24 +3,39 @@
 A caller keeps a component only for the stage that uses it, so that asking for the next one can free it.
 """
 
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from anyreel.checkpoints import load_component, load_model
+from anyreel.checkpoints import Component, load_component, load_model
+from anyreel.checkpoints.source import Progress
 from anyreel.families.base import Execution, Job, Monitor
 from anyreel.families.denoisers import speed_up
-from anyreel.families.loading import LoadProgress
+from anyreel.families.loading import LoadProgress, block_source
 from anyreel.families.wan.block import fuse_linears
 from anyreel.families.wan.decoder import Decoder
+from anyreel.families.wan.encoder import Encoder
 from anyreel.families.wan.text import TextEncoder
 from anyreel.families.wan.trained import add_trained_layers
-from anyreel.optimize.float16 import widen_linears
-from anyreel.optimize.linears import load_with_linears
+from anyreel.optimize.offload.blocks import Blocks
+from anyreel.optimize.offload.loading import load_blocks
+from anyreel.optimize.offload.sources import MakeSource
 
 if TYPE_CHECKING:
     from anyreel.families.wan.family import WanFamily
+
+_TEXT, _VAE = "text_encoder", "vae"
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    fingerprint: str  # of its weights, with the adapters that were merged into them
+    model: Any
+    blocks: Blocks | None
 
 
 class WanParts:
@@ -30,74 +45,122 @@ class WanParts:
         self.activation_dtype = torch.float32 if execution.dtype == torch.float16 else execution.dtype
         self.stored_scheduler = load_component(self.components["scheduler"])
         self.scheduler: Any = None  # of the sampling loop in progress, which sets it
-        self._loaded: dict[str, Any] = {}
+        self._loaded: dict[str, _Loaded] = {}
+        self._monitor: Callable[[], Monitor | None] = lambda: None
 
     def prepare(self, job: Job, monitor: Monitor) -> None:
         """Before a request's first stage: load what stays in memory through all of them."""
-        if not self._loaded:
-            progress = LoadProgress(self.family.checkpoint, ["text_encoder", "transformer", "vae"], monitor)
-            loaded = {"text_encoder": TextEncoder(self.family.checkpoint, self.execution, progress)}
-            self._loaded = loaded | {
-                "transformer": self._load_transformer("transformer", monitor, progress),
-                "decoder": Decoder(self._load("vae", self.execution.vae_dtype, progress), self.execution.device),
-            }
+        experts = self.family.variant.experts
+        lasting = [] if job.placement.release else [*(experts if len(experts) == 1 else ()), _VAE]
+        self._bring([_TEXT, *lasting], job, monitor)
 
     def text_encoder(self, job: Job, monitor: Monitor) -> TextEncoder:
-        encoder: TextEncoder = self._loaded["text_encoder"]
+        encoder: TextEncoder = self._bring([_TEXT], job, monitor)
         return encoder
 
     def image_encoder(self, job: Job, monitor: Monitor) -> Any:
-        """CLIP's vision model, in float32 as Wan runs it."""
-        return self._load(
-            "image_encoder", torch.float32, LoadProgress(self.family.checkpoint, ["image_encoder"], monitor)
-        )
+        """CLIP's vision model, in float32 as Wan runs it. Only the caller holds it."""
+        return self._load_in_passing("image_encoder", torch.float32, (), job, monitor)
 
-    def encoder(self, job: Job, monitor: Monitor) -> Any:
-        from anyreel.families.wan.encoder import Encoder
-
-        vae = self._load("vae", self.execution.vae_dtype, LoadProgress(self.family.checkpoint, ["vae"], monitor))
+    def encoder(self, job: Job, monitor: Monitor) -> Encoder:
+        """Only the caller holds it."""
+        vae = self._load_in_passing(_VAE, self.execution.vae_dtype, ["decoder"], job, monitor)
         return Encoder(vae, self.execution.device)
 
     def transformer(self, name: str, job: Job, monitor: Monitor) -> Any:
-        """One expert is resident at a time."""
-        if name not in self._loaded:
-            for expert in self.family.variant.experts:
-                self._loaded.pop(expert, None)
-            self.execution.device.release_memory(collect_garbage=True)
-            self._loaded[name] = self._load_transformer(
-                name, monitor, LoadProgress(self.family.checkpoint, [name], monitor)
-            )
-        return self._loaded[name]
+        """One expert is on the device at a time."""
+        return self._bring([name], job, monitor)
 
     def decoder(self, job: Job, monitor: Monitor) -> Decoder:
-        decoder: Decoder = self._loaded["decoder"]
+        decoder: Decoder = self._bring([_VAE], job, monitor)
         return decoder
 
-    def _load(self, name: str, dtype: torch.dtype, progress: LoadProgress) -> Any:
-        component, place = self.components[name], self.execution.device.torch_device
-        return load_model(component, dtype=dtype, device=place, on_progress=progress.of(component))
+    def _bring(self, names: list[str], job: Job, monitor: Monitor) -> Any:
+        """Make these ready as the job's placement says, and give the last."""
+        self._monitor = weakref.ref(monitor)  # It holds the request's frames.
+        self._make_room(names, job)
+        if missing := [name for name in names if not self._is_ready(name, job)]:
+            progress = LoadProgress(self.family.checkpoint, missing, monitor)
+            for name in missing:
+                component = job.adapters.apply(self.components[name])
+                if name not in self._loaded:
+                    self._loaded[name] = _Loaded(component.fingerprint, *self._load(component, progress.of(component)))
+                if blocks := self._loaded[name].blocks:
+                    blocks.place(self._source(name, job), progress.of(component))
+                self.execution.device.release_memory()
+        return self._loaded[names[-1]].model
 
-    def _load_transformer(self, name: str, monitor: Monitor, progress: LoadProgress) -> Any:
-        execution, component = self.execution, self.components[name]
-        method = execution.speedups.attention.method
-        transformer = load_with_linears(
+    def _make_room(self, wanted: Sequence[str], job: Job) -> None:
+        count = len(self._loaded)
+        for name in list(self._loaded):
+            blocks, stays = self._loaded[name].blocks, self._stays(name, wanted, job)
+            if blocks is not None and not (stays and self._is_ready(name, job)):
+                blocks.release()
+            elif blocks is not None and name not in wanted:
+                blocks.rest()
+            if not stays:
+                del self._loaded[name], blocks
+        self.execution.device.release_memory(collect_garbage=len(self._loaded) < count)
+
+    def _stays(self, name: str, wanted: Sequence[str], job: Job) -> bool:
+        if self._loaded[name].fingerprint != job.adapters.apply(self.components[name]).fingerprint:
+            return False
+        if name in wanted or name == _TEXT:  # Without its blocks, the text encoder is little more than a tokenizer.
+            return True
+        experts = set(self.family.variant.experts)
+        # An expert whose blocks wait in host memory takes little of the device, and is slow to pin again.
+        makes_way = name in experts and not experts.isdisjoint(wanted) and job.placement.offload != "host"
+        return not (job.placement.release or makes_way)
+
+    def _is_ready(self, name: str, job: Job) -> bool:
+        loaded = self._loaded.get(name)
+        return loaded is not None and (loaded.blocks is None or loaded.blocks.is_placed(self._source(name, job)))
+
+    def _source(self, name: str, job: Job) -> MakeSource | None:
+        return block_source(self.execution, job, denoises=name != _TEXT)
+
+    def _warn(self, message: str) -> None:
+        if (monitor := self._monitor()) is not None:
+            monitor.warn(message)
+
+    def _load(self, component: Component, on_progress: Progress) -> tuple[Any, Blocks | None]:
+        execution = self.execution
+        if component.name == _TEXT:
+            encoder = TextEncoder(component, self.components["tokenizer"], execution, self._warn)
+            return encoder, encoder.blocks
+        if component.name == _VAE:
+            vae = self._load_whole(component, execution.vae_dtype, ["encoder"], on_progress)
+            return Decoder(vae, execution.device), None
+        method, narrow = execution.speedups.attention.method, execution.dtype == torch.float16
+        transformer, blocks = load_blocks(
             component,
             device=execution.device,
             dtype=execution.dtype,
             quantize=execution.speedups.quantize,
+            warn=self._warn,
             groups=fuse_linears,
             extend=partial(add_trained_layers, method and method.name),
-            on_progress=progress.of(component),
+            widen=narrow,
         )
-        narrow = execution.dtype == torch.float16
-        if narrow:
-            widen_linears(transformer)
         speed_up(
             transformer,
             execution.speedups,
             execution.device,
             scheduler=lambda: self.scheduler,
-            warn=monitor.warn,
+            warn=self._warn,
             attention_dtype=torch.float16 if narrow else None,
         )
-        return transformer
+        return transformer, blocks
+
+    def _load_in_passing(self, name: str, dtype: torch.dtype, unread: Sequence[str], job: Job, monitor: Monitor) -> Any:
+        self._make_room([], job)
+        component = self.components[name]
+        return self._load_whole(
+            component, dtype, unread, LoadProgress(self.family.checkpoint, [name], monitor).of(component)
+        )
+
+    def _load_whole(
+        self, component: Component, dtype: torch.dtype, unread: Sequence[str], on_progress: Progress
+    ) -> Any:
+        place = self.execution.device.torch_device
+        return load_model(component, dtype=dtype, device=place, defer=lambda _: unread, on_progress=on_progress)

@@ -2,46 +2,37 @@
 
 import html
 import re
+from collections.abc import Callable
 from functools import lru_cache
 
 import ftfy
 import torch
 from torch.nn import functional as F
 
-from anyreel.checkpoints import Checkpoint, load_component, load_model
+from anyreel.checkpoints import Component, load_component
 from anyreel.families.base import Execution, Monitor
-from anyreel.families.loading import LoadProgress
 from anyreel.families.prompts import cut_short
-from anyreel.optimize.linears import load_with_linears
-from anyreel.optimize.streaming import stream_weights
+from anyreel.optimize.offload.loading import load_blocks
 
 _REMEMBERED_PROMPTS = 16  # At most 8 MB each.
 
 
 class TextEncoder:
-    def __init__(self, checkpoint: Checkpoint, execution: Execution, progress: LoadProgress) -> None:
+    """It can run once its `blocks` have been placed."""
+
+    def __init__(
+        self, component: Component, tokenizer: Component, execution: Execution, warn: Callable[[str], None]
+    ) -> None:
         self.device = execution.device.torch_device
         # UMT5's activations overflow float16.
         self.dtype = torch.float32 if execution.dtype == torch.float16 else execution.dtype
         self._encode = lru_cache(_REMEMBERED_PROMPTS)(self._encode_afresh)
-        self.tokenizer = load_component(checkpoint.components["tokenizer"])
-        component = checkpoint.components["text_encoder"]
-        on_progress = progress.of(component)
-        if execution.stream_text_encoder:
-            self.model = load_model(component, dtype=None, device=torch.device("cpu"), on_progress=on_progress)
-            stack = self.model.get_submodule("encoder")
-            for layer in (*stack.get_submodule("block").children(), stack.get_submodule("final_layer_norm")):
-                stream_weights(layer, self.device, self.dtype)
-        else:
-            # A prompt touches a few rows of the embedding, so its gigabytes stay on disk.
-            self.model = load_with_linears(
-                component,
-                device=execution.device,
-                dtype=self.dtype,
-                quantize=execution.speedups.quantize,
-                mapped=["shared"],
-                on_progress=on_progress,
-            )
+        self.tokenizer = load_component(tokenizer)
+        quantize = execution.speedups.quantize
+        # A prompt touches a few rows of the embedding, so its gigabytes stay on disk.
+        self.model, self.blocks = load_blocks(
+            component, device=execution.device, dtype=self.dtype, quantize=quantize, warn=warn, mapped=["shared"]
+        )
 
     def __call__(self, prompt: str, length: int, monitor: Monitor) -> torch.Tensor:
         """The embedding [1, length, width], zero past the end of the prompt."""

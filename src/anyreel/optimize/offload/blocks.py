@@ -25,6 +25,7 @@ class Blocks:
     def __init__(self, layouts: Sequence[BlockLayout], open_store: OpenStore, device: Device) -> None:
         self._layouts, self._open_store, self._device = layouts, open_store, device
         self.channels_last = False  # the layout of the blocks' convolution kernels
+        self._largest = max((layout.size for layout in layouts), default=0)
         self._held = False
         self._make_source: MakeSource | None = None
         self._streaming = ExitStack()
@@ -37,7 +38,7 @@ class Blocks:
 
     def place(self, make_source: MakeSource | None, on_progress: Progress = lambda done, total: None) -> None:
         """Stream the blocks from that kind of source, or with None hold them all. Does nothing if that is so now."""
-        if not self._layouts or (self._held if make_source is None else make_source == self._make_source):
+        if self.is_placed(make_source):
             return
         self.release()
         try:
@@ -49,6 +50,9 @@ class Blocks:
         except BaseException:
             self.release()
             raise
+
+    def is_placed(self, make_source: MakeSource | None) -> bool:
+        return not self._layouts or (self._held if make_source is None else make_source == self._make_source)
 
     def rest(self) -> None:
         """Free the device memory that streaming takes, until the next block is called."""
@@ -121,9 +125,8 @@ class Blocks:
     def _start(self, index: int) -> None:
         assert self._source is not None
         if self._landing is None:
-            size = max(layout.size for layout in self._layouts)
             with torch.inference_mode(False):  # Other threads write to it.
-                self._landing = torch.empty(size, dtype=torch.uint8, device=self._device.torch_device)
+                self._landing = torch.empty(self._largest, dtype=torch.uint8, device=self._device.torch_device)
         self._coming = index, self._source.start(index, self._landing[: self._layouts[index].size])
 
     def _await(self) -> int | None:
@@ -136,7 +139,7 @@ class Blocks:
 
     def _trim(self) -> None:
         # Weights and activations take turns in the heap, and its holes would count as resident memory.
-        if self._device.torch_device.type == "cpu" and self._layouts[0].size >= _LEAST_TRIMMED:
+        if self._device.torch_device.type == "cpu" and self._largest >= _LEAST_TRIMMED:
             self._device.release_memory()
 
 

@@ -23,8 +23,10 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from anyreel import env
+from anyreel.checkpoints import Component
 from anyreel.checkpoints.source import Progress
 from anyreel.errors import CheckpointError, SettingsError
+from anyreel.kernels.linear.build import LinearPlan
 from anyreel.optimize.offload.sources import BlockStore
 from anyreel.settings import Bytes
 
@@ -32,6 +34,7 @@ VERSION = 1  # Raise it whenever the same inputs would give other bytes, as afte
 DEFAULT_LIMIT = 64 * 10**9
 _LEFT_FREE = 2 * 10**9  # for the video, and for everything else on that disk
 _SLICE = 16 << 20
+_MUCH_SMALLER = 0.75
 _WHOLE, _PARTIAL, _LOCK = ".blocks", ".partial", ".lock"
 
 
@@ -54,6 +57,19 @@ def cache_limit() -> int:
         return 0 if text == "0" else TypeAdapter(Bytes).validate_python(text)
     except ValidationError:
         raise SettingsError(f"Invalid ANYREEL_CACHE_LIMIT {text!r}: give a size such as 50GB, or 0.") from None
+
+
+def is_worth_caching(component: Component, dtype: torch.dtype, linears: LinearPlan, *, rereads: bool) -> bool:
+    """Whether prepared blocks are quicker to read than the checkpoint. `rereads` is for reading them at every step."""
+    if not cache_limit():
+        return False
+    if linears.quantize is not None and not linears.quantizes_on_arrival:
+        return True
+    if component.edits:  # Merging takes less time than writing, and the next request may name other adapters.
+        return rereads
+    stored = component.stored_bytes / max(component.parameter_count, 1)
+    is_quantized = stored < torch.float16.itemsize * _MUCH_SMALLER
+    return dtype.itemsize < stored * _MUCH_SMALLER or (rereads and is_quantized)
 
 
 class CachedBlocks:

@@ -54,7 +54,7 @@ class FromHost:
     def close(self) -> None:
         self._device.synchronize()
         self._blocks.clear()
-        self._device.release_pinned_memory()
+        self._device.release_memory()
 
 
 class FromDisk:

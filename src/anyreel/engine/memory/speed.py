@@ -1,0 +1,120 @@
+"""A short measurement of the device, kept on disk, from which a run's time is estimated."""
+
+import hashlib
+import json
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.nn import functional as F
+
+from anyreel import platforms
+from anyreel.attention import attend
+from anyreel.errors import OutputError
+from anyreel.families.base import Execution
+from anyreel.families.footprint import Work
+from anyreel.kernels.linear.build import build_linear
+from anyreel.optimize.offload.cache import cache_folder
+
+VERSION = 1
+_GOOD_FOR_SECONDS = 30 * 24 * 3600
+_SECONDS_EACH = 0.25
+# Norms, activations and copies between the large products. Measured on Wan's blocks and decoder.
+_OVERHEAD = 1.2
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Operations per second, and bytes per second from host memory to the device."""
+
+    linear: float
+    attention: float
+    convolution: float
+    copying: float
+
+    def seconds(self, work: Work, streamed_bytes: int) -> float:
+        """Streaming overlaps the arithmetic, so the slower of the two counts."""
+        products = work.linear / self.linear + work.attention / self.attention + work.convolution / self.convolution
+        return max(products * _OVERHEAD, streamed_bytes / self.copying)
+
+
+def known_speed(execution: Execution, threads: int) -> Speed | None:
+    """The last measurement for these settings, unless it is old or unreadable."""
+    with suppress(OSError, ValueError, TypeError):
+        file = _file(execution, threads)
+        speed = Speed(**json.loads(file.read_text()))
+        is_fresh = time.time() - file.stat().st_mtime < _GOOD_FOR_SECONDS
+        if is_fresh and all(0 < rate < math.inf for rate in asdict(speed).values()):
+            return speed
+    return None
+
+
+def measure_speed(execution: Execution, threads: int) -> Speed:
+    """Takes a second or two. `threads` is how many a rank has, on a CPU."""
+    from anyreel.media import write_text_atomically
+
+    device = execution.device
+    with device.activated(), device.inference_mode(), platforms.limit_threads() as used, platforms.tf32(False):
+        share = min(1, threads / used) if device.torch_device.type == "cpu" else 1
+        speed = Speed(*(rate * share for rate in _rates(execution)))
+    device.release_memory()
+    with suppress(OSError, OutputError):  # Then it is measured again next time.
+        file = _file(execution, threads)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_text_atomically(file, json.dumps(asdict(speed)))
+    return speed
+
+
+def _rates(execution: Execution) -> list[float]:
+    device, dtype, setup = execution.device, execution.dtype, execution.speedups.attention
+    on_cpu = device.torch_device.type == "cpu"
+    is_native = {torch.bfloat16: device.supports.bf16, torch.float16: device.supports.fp16}
+    # Enough to fill the device, but not so much that emulated arithmetic would take minutes.
+    emulated = not all(is_native.get(kind, True) for kind in (dtype, execution.vae_dtype))
+    rows = 64 if emulated else 1024 if on_cpu else 8192
+    width, heads, channels = 1536, 2 if on_cpu else 12, 192
+    generator = torch.Generator().manual_seed(0)
+
+    def values(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
+        return torch.randn(shape, generator=generator).to(device.torch_device, dtype)
+
+    def rate(amount: float, call: Callable[[], object]) -> float:
+        best, deadline = math.inf, math.inf
+        while time.perf_counter() < deadline or best == math.inf:
+            start = time.perf_counter()
+            call()
+            device.synchronize()
+            if deadline == math.inf:  # The first call picks kernels.
+                deadline = time.perf_counter() + _SECONDS_EACH
+            else:
+                best = min(best, time.perf_counter() - start)
+        return amount / best
+
+    layer = build_linear(values(width, width), None, device, execution.speedups.quantize)
+    q = values(1, 2 * rows, heads, 128)
+    attention = partial(attend, q, q, q, precision=setup.precision, kernel=setup.kernel)
+    layout = torch.channels_last if device.defaults().vae_channels_last else torch.contiguous_format
+    picture, kernel = (
+        values(*shape, dtype=execution.vae_dtype).contiguous(memory_format=layout)
+        for shape in ((1, channels, rows // 16, 128), (channels, channels, 3, 3))
+    )
+    source = device.host_buffer(32 << 20).zero_()
+    return [
+        rate(2 * rows * width**2, partial(layer, values(rows, width))),
+        rate(4 * 2 * rows * q.numel(), attention),
+        rate(2 * 9 * channels * picture.numel(), partial(F.conv2d, picture, kernel, padding=1)),
+        rate(len(source), partial(torch.empty_like(source, device=device.torch_device).copy_, source)),
+    ]
+
+
+def _file(execution: Execution, threads: int) -> Path:
+    speedups, device = execution.speedups, execution.device
+    threads = min(threads, torch.get_num_threads()) if device.torch_device.type == "cpu" else 0
+    facts = [VERSION, torch.__version__, device.name, threads, execution.dtype, execution.vae_dtype]
+    facts += [speedups.quantize, speedups.attention.precision, speedups.attention.kernel]
+    return cache_folder() / "speed" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
