@@ -14,7 +14,7 @@ def expert_named(path: str) -> str | None:
         word
         for word in EXPERTS
         if re.search(rf"(?<![a-z]){word}$", stem, re.IGNORECASE)
-        or re.search(rf"(?<![a-z])({word}|{word.title()}|{word.upper()})[\W_]?(?i:noise)", stem)
+        or re.search(rf"((?<![A-Za-z])(?i:{word})|{word.title()})[\W_]?(?i:noise)", stem)
         or re.search(rf"(?<![A-Za-z]){word.upper()}(?![A-Za-z])", stem)
     }
     return found.pop() if len(found) == 1 else None

@@ -104,7 +104,8 @@ def resolve_adapters(
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> Adapters:
     """Find each LoRA and match it to the checkpoint, reading headers only. Of two experts, name the noisier first."""
-    experts = dict(zip(EXPERTS, denoiser_names, strict=True)) if len(denoiser_names) == len(EXPERTS) else {}
+    has_experts = len(denoiser_names) == len(EXPERTS) and "transformer_2" in denoiser_names
+    experts = dict(zip(EXPERTS, denoiser_names, strict=True)) if has_experts else {}
     items = []
     for spec in [parse_spec(text) for text in specs]:
         if spec.expert in EXPERTS and not experts:
@@ -112,7 +113,7 @@ def resolve_adapters(
                 f"The LoRA {spec.location} is asked for the {spec.expert}-noise expert, but {checkpoint.name} does "
                 f"not have two experts. Leave out ':{spec.expert}'."
             )
-        for file, expert in _choose_files(spec, bool(experts), cache_dir):
+        for file, expert in _choose_files(spec, has_experts, cache_dir):
             denoisers = [experts[expert]] if expert in experts else denoiser_names
             items.append(_match(file, spec.strength, checkpoint, denoisers, experts))
     return Adapters(tuple(items))

@@ -1,0 +1,142 @@
+"""Finding one file from a path, a folder or a hub repository."""
+
+import os
+import pickle
+from dataclasses import replace
+
+import pytest
+from huggingface_hub import constants
+
+from anyreel.checkpoints import find_file, open_checkpoint
+from anyreel.checkpoints.experts import expert_named
+from anyreel.errors import CheckpointError, SettingsError
+from tests.checkpoints.fake_hub import read_folder
+
+FILES = {"README.md": b"#", "a.safetensors": b"first", "old/b.safetensors": b"second", "c.pth": b"third"}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for path, content in FILES.items():
+        (tmp_path / "files" / path).parent.mkdir(exist_ok=True)
+        (tmp_path / "files" / path).write_bytes(content)
+    return tmp_path / "files"
+
+
+@pytest.fixture(params=["local", "hub"])
+def root(request, folder):
+    if request.param == "local":
+        return str(folder)
+    request.getfixturevalue("fake_hub").publish("org/files", folder)
+    return "org/files"
+
+
+def test_a_file_or_a_folder_with_one_candidate(root):
+    assert find_file(f"{root}/a.safetensors", "LoRA").fetch().read_bytes() == b"first"
+    assert find_file(f"{root}/old", "LoRA").fetch().read_bytes() == b"second"
+    assert find_file(root, "LoRA", suffixes=[".pth"]).fetch().read_bytes() == b"third"
+    assert find_file(root, "LoRA", prefer=lambda path: "b." in path).fetch().read_bytes() == b"second"
+
+
+def test_several_candidates_are_listed_by_names_that_work(root):
+    with pytest.raises(CheckpointError, match="holds 2 files") as caught:
+        find_file(root, "LoRA", prefer=lambda path: False)
+    names = [line.strip() for line in str(caught.value).splitlines()[1:]]
+    assert [find_file(name, "LoRA").fetch().read_bytes() for name in names] == [b"first", b"second"]
+
+
+def test_other_formats_are_refused(root):
+    with pytest.raises(CheckpointError, match=r"c\.pth is not a \.safetensors file"):
+        find_file(f"{root}/c.pth", "LoRA")
+    with pytest.raises(CheckpointError, match=r"holds no \.gguf file\. It has b\.safetensors"):
+        find_file(f"{root}/old", "LoRA", suffixes=[".gguf"])
+
+
+@pytest.mark.parametrize(
+    "name", ["gone.safetensors", "loras/gone.safetensors", "./a/b", r"C:\loras\gone.safetensors", "C:/a/b", "a/b/../c"]
+)
+def test_a_missing_path_is_not_looked_for_on_the_hub(name, fake_hub):
+    with pytest.raises(CheckpointError, match="does not exist"):
+        find_file(name, "LoRA")
+    assert not fake_hub.requests
+
+
+def test_a_hub_page_is_answered_with_its_name(fake_hub):
+    with pytest.raises(SettingsError, match=r"Give org/files@v2/my loras/a\.safetensors if"):
+        find_file(f"{fake_hub.url}/org/files/resolve/v2/my%20loras/a.safetensors?download=true", "LoRA")
+
+
+def test_hub_mistakes(fake_hub, folder):
+    fake_hub.publish("org/files", folder)
+    with pytest.raises(CheckpointError, match=r"(?s)x\.safetensors was not found.*org/files/old/b\.safetensors"):
+        find_file("org/files/x.safetensors", "LoRA")
+    with pytest.raises(CheckpointError, match="it was not found"):
+        find_file("org/nothing", "LoRA")
+    with pytest.raises(CheckpointError, match="revision 'v9' was not found"):
+        find_file("org/files@v9", "LoRA")
+
+
+def test_only_fetch_downloads_and_only_that_file(fake_hub, folder):
+    fake_hub.publish("org/files", folder)
+    fake_hub.publish("org/files", {"a.safetensors": b"tagged"}, ref="v2")
+    file = pickle.loads(pickle.dumps(find_file("org/files/a.safetensors", "LoRA")))
+    assert (fake_hub.downloads, file.download_bytes) == ([], 5)
+    file.fetch()
+    assert (fake_hub.downloads, file.download_bytes) == (["a.safetensors"], 0)
+    tagged = find_file("org/files@v2", "LoRA")
+    assert (tagged.name, tagged.fetch().read_bytes()) == ("org/files@v2/a.safetensors", b"tagged")
+
+
+def test_offline_finds_files_that_were_fetched_at_different_commits(fake_hub, monkeypatch):
+    fake_hub.publish("org/files", FILES)
+    first = find_file("org/files/a.safetensors", "LoRA")
+    first.fetch()
+    fake_hub.publish("org/files", FILES | {"new.safetensors": b"fourth"})
+    find_file("org/files/new.safetensors", "LoRA").fetch()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_file("org/files/a.safetensors", "LoRA").fingerprint == first.fingerprint
+    assert find_file("org/files/new.safetensors", "LoRA").fetch().read_bytes() == b"fourth"
+    with pytest.raises(CheckpointError, match="offline mode is on"):
+        find_file("org/files/old/b.safetensors", "LoRA")
+
+
+def test_a_file_leaves_a_checkpoint_of_the_same_repository_usable_offline(fake_hub, pristine_wan, monkeypatch):
+    fake_hub.publish("org/wan", pristine_wan)
+    open_checkpoint("org/wan").fetch()
+    fake_hub.publish("org/wan", read_folder(pristine_wan) | {"style.safetensors": b"new"})
+    find_file("org/wan/style.safetensors", "LoRA").fetch()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint("org/wan").download_bytes == 0
+    assert find_file("org/wan/style.safetensors", "LoRA").fetch().read_bytes() == b"new"
+
+
+def test_a_rewritten_file_is_another_file_but_another_hosts_copy_is_not(folder):
+    path = folder / "a.safetensors"
+    file = find_file(path, "LoRA")
+    os.utime(path, ns=(0, 0))
+    assert find_file(path, "LoRA").fingerprint != file.fingerprint
+    with pytest.raises(CheckpointError, match="has changed"):
+        file.fetch()
+    assert replace(file, found_on="elsewhere").fetch() == path
+    path.write_bytes(b"longer now")
+    with pytest.raises(CheckpointError, match="differs from elsewhere's"):
+        replace(file, found_on="elsewhere").fetch()
+
+
+@pytest.mark.parametrize(
+    ("path", "expert"),
+    [
+        ("high_noise_model.safetensors", "high"),
+        ("wan2.2_t2v_low_noise_14B_fp8_scaled.safetensors", "low"),
+        ("HighNoise/Wan2.2-T2V-A14B-HighNoise-Q4_K_M.gguf", "high"),
+        ("Lightning_4steps-lora_LOW_fp16.safetensors", "low"),
+        ("orbit-high.safetensors", "high"),
+        ("low_poly.safetensors", None),
+        ("high_speed_v2.safetensors", None),
+        ("yellow.safetensors", None),
+        ("SLOW_noise.safetensors", None),
+        ("HIGH_and_LOW.safetensors", None),
+    ],
+)
+def test_the_expert_in_a_name(path, expert):
+    assert expert_named(path) == expert

@@ -1,0 +1,269 @@
+"""A transformer from one safetensors or GGUF file."""
+
+import functools
+import pickle
+import shutil
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import save_file
+
+from anyreel.checkpoints import load_model, load_pipeline, open_checkpoint, tensors, unused_tensors
+from anyreel.errors import CheckpointError, SettingsError, UnsupportedError
+from tests import small_models
+from tests.checkpoints.originals import PIPELINES, RENAMED, converted, denoiser_name, original_weights
+from tests.checkpoints.tiny import cut, edit_json
+
+Kind = gguf.GGMLQuantizationType
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.cache
+    def save(family):
+        pipeline, folder = PIPELINES[family](), tmp_path_factory.mktemp(family)
+        pipeline.save_pretrained(folder)
+        return getattr(pipeline, denoiser_name(pipeline)), folder
+
+    return save
+
+
+@pytest.fixture(autouse=True)
+def small_slices(monkeypatch):
+    monkeypatch.setattr(tensors, "SLICE_BYTES", 6000)  # several for a matrix, with a shorter last one
+
+
+def changed(weights):
+    """So that the checkpoint's own weights cannot pass for them."""
+    generator = torch.Generator().manual_seed(1)
+    return {name: value + 0.01 * torch.randn(value.shape, generator=generator) for name, value in weights.items()}
+
+
+def write(path, weights, prefix=""):
+    save_file({prefix + name: value.contiguous() for name, value in weights.items()}, path)
+    return path
+
+
+def write_gguf(path, weights, kind):
+    """As ComfyUI's converter does it. Returns what the gguf package's own reader decodes."""
+    writer, block = gguf.GGUFWriter(path, "wan"), gguf.GGML_QUANT_SIZES[kind][0]
+    for name, value in weights.items():
+        array = value.numpy()
+        if array.ndim != 2 or array.size % block:
+            writer.add_tensor(name, array.reshape(-1, *array.shape[2:]) if array.ndim == 5 else array)
+            continue
+        if array.shape[1] % block:
+            writer.add_array(f"comfy.gguf.orig_shape.{name}", list(array.shape))
+            array = array.reshape(-1, block)
+        if kind.name.endswith("_K"):  # the package cannot encode these, but any bytes with finite scales are valid
+            shape = gguf.quant_shape_to_byte_shape(array.shape, kind)
+            data = np.random.default_rng(0).integers(0, 60, shape, dtype=np.uint8)
+        else:
+            data = gguf.quants.quantize(array, kind)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    decoded = {x.name: gguf.quants.dequantize(x.data, x.tensor_type) for x in gguf.GGUFReader(path).tensors}
+    return {name: torch.tensor(decoded[name]).reshape(value.shape) for name, value in weights.items()}
+
+
+def load(folder, file, **options):
+    components = open_checkpoint(folder, files={"transformer": file}).components
+    component = pickle.loads(pickle.dumps(components.get("transformer") or components["unet"]))
+    return load_model(component, device="cpu", **{"dtype": torch.float32} | options)
+
+
+def assert_weights(model, expected):
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+    assert unused_tensors(model) == ()
+
+
+@pytest.mark.parametrize("family", RENAMED)
+def test_original_names_load_as_diffusers_converts_them(family, saved, tmp_path):
+    model, folder = saved(family)
+    weights = changed(original_weights(model))
+    assert_weights(load(folder, write(tmp_path / "a.safetensors", weights)), converted(model, weights))
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model.", "diffusion_model.", "transformer."])
+@pytest.mark.parametrize("family", ["wan", "qwen-image"])
+def test_diffusers_names_under_any_prefix(family, prefix, saved, tmp_path):
+    model, folder = saved(family)
+    weights = changed(model.state_dict())
+    assert_weights(load(folder, write(tmp_path / "a.safetensors", weights, prefix)), weights)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16])
+def test_narrow_formats(dtype, saved, tmp_path):
+    model, folder = saved("wan")
+    weights = {name: value.to(dtype) for name, value in original_weights(model).items()}
+    expected = converted(model, {name: value.float() for name, value in weights.items()})
+    assert_weights(load(folder, write(tmp_path / "a.safetensors", weights)), expected)
+
+
+@pytest.mark.parametrize("family", ["wan", "flux"])
+@pytest.mark.parametrize(
+    ("leaf", "per_row"), [("scale_weight", False), ("weight_scale", False), ("weight_scale", True)]
+)
+def test_scaled_fp8(family, leaf, per_row, saved, tmp_path):
+    model, folder = saved(family)
+    weights = original_weights(model)
+    stored = weights | {"scaled_fp8": torch.zeros(2, dtype=torch.float8_e4m3fn)}
+    for name, value in weights.items():
+        if value.ndim == 2:
+            scale = (value.abs().amax(1, keepdim=True) if per_row else value.abs().max()) / 448
+            layer, stored[name] = name.removesuffix(".weight"), (value / scale).to(torch.float8_e4m3fn)
+            stored |= {f"{layer}.{leaf}": scale, f"{layer}.scale_input": torch.ones(())}
+            stored[f"{layer}.comfy_quant"] = torch.tensor(list(b'{"format": "float8_e4m3fn"}'), dtype=torch.uint8)
+            weights[name] = stored[name].float() * scale
+    file = write(tmp_path / "a.safetensors", stored, "model.diffusion_model.")
+    assert_weights(load(folder, file), converted(model, weights))
+    assert_weights(load(folder, file, dtype=None), converted(model, weights))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [("wan", Kind.Q8_0), ("wan", Kind.Q4_K), ("wan", Kind.BF16), ("wan", Kind.F16), ("flux", Kind.Q6_K)],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_gguf_loads_as_its_own_package_decodes_it(family, kind, saved, tmp_path):
+    model, folder = saved(family)
+    decoded = write_gguf(tmp_path / "a.gguf", original_weights(model), kind)
+    assert_weights(load(folder, tmp_path / "a.gguf"), converted(model, decoded))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("blocks.1.to_gate_compress", "blocks.1.to_gate_compress"),
+        ("blocks.1.self_attn.to_gate_compress", "blocks.1.to_gate_compress"),
+        ("blocks.1.attn1.attn_impl.proj_l", "blocks.1.attn1.attn_impl.proj_l"),
+        ("blocks.1.self_attn.attn_op.local_attn.proj_l", "blocks.1.attn1.attn_impl.proj_l"),
+    ],
+)
+def test_a_few_step_models_extra_tensors_survive(theirs, ours, saved, tmp_path):
+    model, folder = saved("wan")
+    extra = torch.nn.Linear(64, 64).requires_grad_(False)
+    weights = original_weights(model) | extra.state_dict(prefix=f"{theirs}.")
+    weights["patch_embedding.weight"] = weights["patch_embedding.weight"].flatten(1)  # as TurboDiffusion has it
+    file = write(tmp_path / "a.safetensors", weights, "model.diffusion_model.")
+    assert unused_tensors(load(folder, file)) == (f"{ours}.bias", f"{ours}.weight")
+
+    def extend(model, names):
+        assert f"{ours}.weight" in names
+        if "attn_impl" in ours:
+            model.blocks[1].attn1.attn_impl = torch.nn.Module()
+        model.set_submodule(ours, torch.nn.Linear(64, 64, device="meta"))
+
+    assert_weights(load(folder, file, extend=extend), model.state_dict() | extra.state_dict(prefix=f"{ours}."))
+
+
+def test_a_pipeline_takes_the_file_and_says_what_else_it_holds(saved, tmp_path, caplog):
+    model, folder = saved("flux")
+    weights = changed(original_weights(model))
+    everything = {f"model.diffusion_model.{name}": value for name, value in weights.items()} | {"vae.x": torch.ones(1)}
+    own = open_checkpoint(folder)
+    checkpoint = own.with_files({"transformer": write(tmp_path / "a.safetensors", everything), "transformer_2": None})
+    assert "not its vae" in caplog.text
+    pipeline = load_pipeline(checkpoint, dtype=torch.float32, vae_dtype=torch.float32)
+    assert_weights(pipeline.transformer, converted(model, weights))
+    before, after = own.components["transformer"], checkpoint.components["transformer"]
+    assert (before.shapes, before.parameter_count) == (after.shapes, after.parameter_count)
+    assert after.fingerprint != before.fingerprint == open_checkpoint(folder).components["transformer"].fingerprint
+
+
+def test_the_hub_sends_headers_to_plan_and_never_the_replaced_weights(fake_hub, saved, tmp_path, monkeypatch):
+    model, folder = saved("wan")
+    decoded = write_gguf(tmp_path / "a.gguf", original_weights(model), Kind.Q8_0)
+    fake_hub.publish("org/wan", folder)
+    fake_hub.publish("org/small", {"q8.gguf": (tmp_path / "a.gguf").read_bytes(), "q4.gguf": b"other"})
+    checkpoint = open_checkpoint("org/wan", files={"transformer": "org/small/q8.gguf"})
+    fingerprint = checkpoint.components["transformer"].fingerprint
+    assert checkpoint.components["transformer"].parameter_count == model.num_parameters()
+    assert all(path.endswith(".json") for path in fake_hub.downloads)
+
+    total, progress = checkpoint.download_bytes, []
+    checkpoint.fetch(lambda *counts: progress.append(counts))
+    assert progress == sorted(progress)
+    assert progress[-1] == (total, total)
+    assert [path for path in fake_hub.downloads if "transformer/" in path or "gguf" in path] == [
+        "transformer/config.json",
+        "q8.gguf",
+    ]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    component = open_checkpoint("org/wan", files={"transformer": "org/small/q8.gguf"}).components["transformer"]
+    assert component.fingerprint == fingerprint
+    assert_weights(load_model(component, dtype=torch.float32, device="cpu"), converted(model, decoded))
+
+
+def test_each_expert_takes_its_own_file_from_a_folder(saved, tmp_path, caplog):
+    model, folder = saved("wan")
+    folder = shutil.copytree(folder, tmp_path / "two")
+    shutil.copytree(folder / "transformer", folder / "transformer_2")
+    edit_json(folder / "model_index.json", transformer_2=["diffusers", "WanTransformer3DModel"])
+    (tmp_path / "pair").mkdir()
+    high, low = (write(tmp_path / f"pair/{word}_noise.safetensors", model.state_dict()) for word in ("high", "low"))
+    parts = open_checkpoint(folder, files=dict.fromkeys(["transformer", "transformer_2"], high.parent)).components
+    assert (parts["transformer"].file.name, parts["transformer_2"].file.name) == (str(high), str(low))
+    assert not caplog.text
+    open_checkpoint(folder, files={"transformer": low})
+    assert "transformer is the high-noise expert" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"num_attention_heads": 3}, r"has shape \[.*96.*\], not \[.*64.*\].*same size and task"),
+        ({"num_layers": 3}, r"blocks\.2\..* is in a block that the model lacks"),
+        ({"num_layers": 1}, r"blocks\.1\..* is missing"),
+        ({"in_channels": 12}, r"patch_embedding\.weight has shape \[64, 12, 1, 2, 2\], not \[64, 4, 1, 2, 2\]\. Set"),
+    ],
+)
+def test_a_file_for_another_model_is_refused_from_its_header(config, message, saved, tmp_path):
+    other = small_models.wan_transformer(image_dim=8, added_kv_proj_dim=64, **config)
+    with pytest.raises(CheckpointError, match=message):
+        open_checkpoint(
+            saved("wan")[1], files={"transformer": write(tmp_path / "a.safetensors", original_weights(other))}
+        )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"weight": torch.zeros(64, 32, dtype=torch.uint8)}, "stores blocks.0.self_attn.q.weight as uint8"),
+        ({"weight_scale": torch.ones(2, 2)}, r"weight_scale, of shape \[2, 2\]"),
+        ({"weight": torch.zeros(64, 64, dtype=torch.float8_e4m3fn), "weight_scale_inv": torch.ones(1, 1)}, "_inv"),
+    ],
+)
+def test_unknown_quantization_is_refused(changes, message, saved, tmp_path):
+    model, folder = saved("wan")
+    weights = original_weights(model) | {f"blocks.0.self_attn.q.{leaf}": value for leaf, value in changes.items()}
+    with pytest.raises(UnsupportedError, match=message):
+        load(folder, write(tmp_path / "a.safetensors", weights))
+
+
+def test_other_mistakes(saved, tmp_path, monkeypatch):
+    model, folder = saved("wan")
+    lora = write(tmp_path / "lora.safetensors", {"blocks.0.self_attn.q.lora_A.weight": torch.ones(2, 64)})
+    with pytest.raises(CheckpointError, match="It is a LoRA: give it as lora"):
+        load(folder, lora)
+    with pytest.raises(SettingsError, match="has no transformer_2"):
+        open_checkpoint(folder, files={"transformer_2": lora})
+    with pytest.raises(CheckpointError, match="it is not a GGUF file"):
+        load(folder, shutil.copy(lora, tmp_path / "lora.gguf"))
+
+    file = tmp_path / "a.gguf"
+    write_gguf(file, original_weights(model), Kind.Q8_0)
+    for keep, message in ((-100, r"truncated: it has [\d,]+ of"), (300, "truncated: it ends inside its header")):
+        cut(file, keep)
+        with pytest.raises(CheckpointError, match=message):
+            load(folder, file)
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(UnsupportedError, match=r"pip install 'anyreel\[gguf\]'"):
+        load(folder, file)
