@@ -1,6 +1,8 @@
 """Every environment variable that anyreel reads. Each is read when asked for, never at import."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 PREFIX = "ANYREEL_"
 
@@ -18,3 +20,28 @@ def read(name: str) -> str | None:
 def anyreel_variables() -> dict[str, str]:
     """The `ANYREEL_*` variables in force."""
     return {name: value for name in sorted(os.environ) if name.startswith(PREFIX) and (value := read(name))}
+
+
+def for_child(changes: Mapping[str, str]) -> dict[str, str]:
+    """The environment of a new process: this one's, with some changes."""
+    return {**os.environ, **changes}
+
+
+def export(variables: Mapping[str, str]) -> None:
+    """Set variables for a library that can be configured in no other way."""
+    os.environ.update(variables)
+
+
+@contextmanager
+def exported(variables: Mapping[str, str]) -> Iterator[None]:
+    """`export` for the code inside."""
+    before = {name: raw(name) for name in variables}
+    export(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

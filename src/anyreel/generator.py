@@ -1,11 +1,11 @@
 """The public object: a model, its settings, and the requests made to it."""
 
 import logging
-import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from anyreel.config import Given, gather
 from anyreel.engine.delivery import deliver
@@ -17,16 +17,21 @@ from anyreel.engine.runner import Runner
 from anyreel.errors import SettingsError
 from anyreel.families import open_family
 from anyreel.media import plan_output
-from anyreel.platforms import resolve_device
+from anyreel.parallel.planning import check_options
 from anyreel.settings import EngineSettings, Request
+from anyreel.workers.choice import choose
+from anyreel.workers.executor import InlineExecutor
+from anyreel.workers.fleet import Fleet
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Generator:
     """Runs one checkpoint. Weights load at the first `generate` and stay until `close`.
 
-    Takes any setting; those of a request become this Generator's defaults. Calls from several threads take turns.
+    Takes any setting; those of a request become this Generator's defaults. Calls from several threads run at once,
+    one on each of the `replicas`, and further ones wait in line.
     """
 
     def __init__(self, model: str | PathLike[str] | None = None, **settings: Any) -> None:
@@ -44,17 +49,18 @@ class Generator:
         return generator
 
     def _open(self, given: Given) -> None:
-        settings = given.parse(EngineSettings)
+        choice = choose(given)
+        given, settings = choice.given, choice.given.parse(EngineSettings)
         given.parse(Request)
-        device = resolve_device(settings.device)
+        check_options(settings.parallel, settings.workers)
         self._family = open_family(settings)
         if description := (self._family.checkpoint.profile or {}).get("description"):
             logger.info(description)
         self._given = with_trained_attention(self._family, given)
-        self._execution = plan_execution(self._family, self._given.parse(EngineSettings), device)
-        self._runner = Runner(self._family, self._execution)
+        self._execution = plan_execution(self._family, self._given.parse(EngineSettings), choice.device)
+        self._fleet = Fleet(choice, settings, self._family, self._execution)
         self._record: Callable[[dict[str, Any]], dict[str, Any]] = dict  # edits what saved files remember
-        self._turn = threading.RLock()
+        self._replicas = settings.replicas
 
     def describe(self) -> dict[str, Any]:
         """The settings that the model takes, their defaults and its valid sizes, as JSON-able data."""
@@ -87,33 +93,52 @@ class Generator:
             cancel: An event, such as `threading.Event`. Once set, the run raises `CancelledError` within a step.
             settings: Request settings, for this call alone.
         """
-        plan = self._plan(Given.of({"prompt": prompt} | settings, "argument"))
-        plan, request = replace(plan, job=replace(plan.job, previews=previews)), plan.request
-        check_inputs(self._family, request)
-        target = None
-        if output is not None:
-            size = {"frames": request.num_frames, "width": request.width, "height": request.height}
-            target = plan_output(output, outputs=request.num_outputs, grid=grid, overwrite=overwrite, **size)
-        with self._turn:
+
+        def generate() -> Result:
+            plan = self._plan(Given.of({"prompt": prompt} | settings, "argument"), cancel)
+            plan, request = replace(plan, job=replace(plan.job, previews=previews)), plan.request
+            check_inputs(self._family, request)
+            target = None
+            if output is not None:
+                size = {"frames": request.num_frames, "width": request.width, "height": request.height}
+                target = plan_output(output, outputs=request.num_outputs, grid=grid, overwrite=overwrite, **size)
             return deliver(
-                self._runner.run,
-                plan,
-                target=target,
-                resume=resume,
-                on_progress=on_progress,
-                cancel=cancel,
-                record=self._record,
+                run, plan, target=target, resume=resume, on_progress=on_progress, cancel=cancel, record=self._record
             )
 
-    def _plan(self, given: Given) -> Plan:
+        run = self._fleet.admit()
+        return self._fleet.together(generate)
+
+    def _plan(self, given: Given, cancel: Event | None = None) -> Plan:
         if fixed := [name for name in given.values if name in EngineSettings.model_fields]:
             raise SettingsError(f"{fixed[0]} cannot change from one request to the next. Pass it to the Generator.")
-        return plan_request(self._family, self._execution, self._given | given)
+        given = self._given | given
+        given.parse(Request)  # Before a cluster is asked for its hardware.
+        hardware = self._fleet.hardware(lambda: cancel is not None and cancel.is_set())
+        return plan_request(self._family, self._execution, given, hardware)
+
+    def on_workers(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
+        """Call a function in every worker, and return the values in the order of replicas and ranks.
+
+        Starts the workers if need be, and waits until all are free. Without workers, it is called in this process.
+        """
+        return self._fleet.call(partial(function, *args, **kwargs))
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The worker processes that are alive, in the order of replicas and ranks. It never waits or starts any."""
+        return self._fleet.pids()
 
     def close(self) -> None:
-        """Free the weights. A later `generate` loads them again."""
-        with self._turn:
-            self._runner.close()
+        """Cancel what is running or waiting, free the weights and end the workers. A later `generate` starts afresh."""
+        self._fleet.close()
+
+    @property
+    def _runner(self) -> Runner:
+        """The runner in this process, where there are no workers."""
+        (executor,) = self._fleet.executors
+        assert isinstance(executor, InlineExecutor)
+        return executor.runner
 
     def __enter__(self) -> Self:
         return self

@@ -1,0 +1,60 @@
+"""This machine as a site: which device and how many threads each worker gets."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import torch
+
+from anyreel.errors import SettingsError
+from anyreel.platforms import Device, cpu_info, resolve_device
+from anyreel.settings import EngineSettings
+from anyreel.workers.link import Channel
+from anyreel.workers.processes import LocalProcess
+from anyreel.workers.site import Seat, thread_variables
+
+
+def local_devices(setting: str, count: int) -> list[Device]:
+    """A device for each of `count` ranks on this machine. They share a CPU, but each needs its own accelerator."""
+    names = [name.strip() for name in setting.split(",")]
+    devices = [resolve_device(name) for name in names]
+    platform = devices[0].platform
+    if any(device.platform is not platform for device in devices):
+        raise SettingsError(f"device {setting!r} mixes kinds of hardware. List devices of one kind.")
+    if len(names) == 1 and (count == 1 or platform.device_type == "cpu"):
+        return devices * count
+    if len(names) == 1 and not (":" in setting or setting.isdecimal()):
+        if count > len(platform.devices()):
+            raise SettingsError(
+                f"{count} workers need a device each, and this machine has {', '.join(map(str, platform.devices()))}. "
+                "Lower workers or replicas, or use executor 'ray' on a cluster."
+            )
+        return list(platform.devices()[:count])
+    if len(names) != count:
+        raise SettingsError(
+            f"device {setting!r} names {len(names)}, but workers × replicas is {count}. "
+            "List one device for each, or change workers or replicas."
+        )
+    if platform.device_type != "cpu" and len(set(devices)) < count:
+        raise SettingsError(f"device {setting!r} names a device twice. Each worker needs its own.")
+    return devices
+
+
+class LocalSite:
+    def __init__(self, settings: EngineSettings) -> None:
+        count = settings.workers * settings.replicas
+        devices = local_devices(settings.device, count)
+        self.devices = [devices[first : first + settings.workers] for first in range(0, count, settings.workers)]
+        self.threads = max(1, min(torch.get_num_threads(), cpu_info().threads) // count)
+
+    def launch(self, replica: int, names: Sequence[str], check: Callable[[], object]) -> list[tuple[Channel, Seat]]:
+        started: list[tuple[Channel, Seat]] = []
+        with ExitStack() as undo:
+            for name, device in zip(names, self.devices[replica], strict=True):
+                process = LocalProcess(name, thread_variables(self.threads))
+                undo.callback(process.kill)
+                started.append((process, Seat(f"{device.platform.name}:{device.index}", self.threads)))
+            undo.pop_all()
+        return started
+
+    def close(self) -> None:
+        """The workers are all there is."""
