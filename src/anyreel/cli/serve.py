@@ -1,0 +1,83 @@
+"""`anyreel serve`."""
+
+import argparse
+import logging
+from contextlib import ExitStack
+from importlib.util import find_spec
+from typing import Any
+
+from pydantic import ValidationError
+
+from anyreel import env
+from anyreel.cli.packages import import_torch
+from anyreel.config import Given, gather
+from anyreel.errors import SettingsError, UnsupportedError
+from anyreel.server.options import ServerOptions
+from anyreel.settings import EngineSettings, Request
+
+logger = logging.getLogger(__name__)
+
+_PACKAGES = ("fastapi", "prometheus_client", "python_multipart", "uvicorn")
+_SHOWN_DEFAULTS = {"keep_size": "20GB"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("server")
+    for name, field in ServerOptions.model_fields.items():
+        default = _SHOWN_DEFAULTS.get(name, field.default)
+        options: dict[str, Any] = {
+            "help": f"{field.description} (default: {default})" if default else field.description
+        }
+        if field.annotation is bool:
+            options["action"] = "store_true"
+        else:
+            options["action"] = "append" if isinstance(default, list) else "store"
+            options["metavar"] = name.rpartition("_")[2].upper()
+        group.add_argument(_flag(name), **options)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = _options(arguments)
+    given = gather(arguments.config, arguments.given)
+    given.parse(Request)
+    if given.parse(EngineSettings).executor == "auto" and "ray_address" not in given.values:
+        # Even for one worker, so that the API outlives a crash of the model and never waits for it.
+        given |= Given.of({"executor": "processes"}, "anyreel serve")
+    if missing := [name for name in _PACKAGES if find_spec(name) is None]:
+        raise UnsupportedError(f"The server needs {missing[0]}. Install anyreel with its serve extra: anyreel[serve].")
+    from anyreel.server.folder import DataFolder
+    from anyreel.server.listening import listen, url_of
+
+    with ExitStack() as held:
+        # What is taken already should be refused before the wait for torch.
+        listener = held.enter_context(listen(options))
+        folder = DataFolder(options.data_dir)
+        held.callback(folder.release)
+        import_torch()
+        from anyreel.generator import Generator
+        from anyreel.server.running import Server
+        from anyreel.server.service import Service
+
+        service = Service(Generator._from_given(given), given, options, folder)
+        logger.info("Serving %s, with its jobs in %s. Warming up.", service.model.name, folder.path)
+        print(url_of(listener), flush=True)
+        Server(service).serve_until_stopped(listener)
+    return 0
+
+
+def _options(arguments: argparse.Namespace) -> ServerOptions:
+    values = {name: value for name in ServerOptions.model_fields if (value := getattr(arguments, name)) is not None}
+    try:
+        return ServerOptions.model_validate({"api_key": env.read("ANYREEL_API_KEY")} | values)
+    except ValidationError as invalid:
+        problem = invalid.errors()[0]
+        name, reason = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+        if name == "api_key":
+            raise SettingsError(
+                "The API key is empty, or has spaces or non-ASCII characters. Choose another."
+            ) from None
+        raise SettingsError(f"Invalid {_flag(name)} {values[name]!r}: {reason}.") from None
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

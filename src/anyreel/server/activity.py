@@ -1,0 +1,44 @@
+"""What is known of a running job, and is not worth storing."""
+
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from anyreel.server.job import Job
+
+if TYPE_CHECKING:
+    from anyreel.engine.progress import Progress
+    from anyreel.media.frames import Pixels
+
+# The part of the bar that each stage fills. 100 is for a finished job.
+_SPANS = {"denoise": (0, 90), "decode": (90, 99)}
+
+
+class Activity:
+    """One attempt at a job. The thread that runs it writes; any may read."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.cancel = threading.Event()
+        self.stage: str | None = None
+        self.percent = 0
+        self.preview: Pixels | None = None
+        #: How long the work after denoising should take, going by earlier jobs.
+        self.expected_ending_seconds = 0.0
+        self._expected_at: float | None = None
+
+    def advance(self, progress: "Progress") -> None:
+        self.stage = progress.stage
+        if progress.preview is not None:
+            self.preview = progress.preview
+        if progress.stage not in _SPANS:
+            return
+        start, end = _SPANS[progress.stage]
+        self.percent = max(self.percent, int(start + (end - start) * progress.done / max(progress.total, 1)))
+        if progress.remaining_seconds is not None:
+            ending = self.expected_ending_seconds if progress.stage == "denoise" else 0
+            self._expected_at = time.monotonic() + progress.remaining_seconds + ending
+
+    @property
+    def remaining_seconds(self) -> float | None:
+        return None if self._expected_at is None else round(max(self._expected_at - time.monotonic(), 0), 1)

@@ -1,0 +1,35 @@
+"""The server's own options and fixed limits. Its flags derive from them."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from anyreel.settings import Bytes
+
+MAX_IMAGE_BYTES = 20 * 10**6
+MAX_BODY_BYTES = 28 * 10**6  # The largest image in base64, and the other fields.
+MAX_PROMPT_CHARACTERS = 10_000
+MAX_OUTPUTS = 10
+MAX_LORAS = 16
+
+_DEFAULT_DATA_DIR = Path("anyreel-data")
+
+
+class ServerOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
+
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
+    data_dir: Path = Field(_DEFAULT_DATA_DIR, description="The folder for the queue and the results.")
+    api_key: Annotated[str, Field(pattern=r"^[!-~]+$")] | None = Field(
+        None, repr=False, description="The key that clients must send. ANYREEL_API_KEY keeps it out of process lists."
+    )
+    no_api_key: bool = Field(False, description="Serve other machines without a key.")
+    allow_host: list[str] = Field([], description="A further host name that a server without a key answers to.")
+    served_name: str | None = Field(None, min_length=1, description="The model's name in the API.")
+    offer_lora: list[str] = Field([], description="NAME=PATH_OR_ID[:STRENGTH]: a LoRA that requests may choose.")
+    max_queue: int = Field(256, ge=1, le=100_000, description="The most jobs that may wait.")
+    max_attempts: int = Field(3, ge=1, description="The crashes after which a job fails.")
+    keep_hours: float = Field(168, gt=0, le=10**6, description="How long results are kept.")
+    keep_size: Bytes = Field(20 * 10**9, description="The most disk that results may take, such as 20GB.")

@@ -1,0 +1,180 @@
+"""A job's life: from acceptance, through attempts and crashes, to deletion or expiry."""
+
+import logging
+import threading
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from anyreel.server.activity import Activity
+from anyreel.server.errors import ApiError
+from anyreel.server.folder import DataFolder
+from anyreel.server.job import Job
+from anyreel.server.metrics import Metrics
+from anyreel.server.options import ServerOptions
+from anyreel.server.store import Store, StoreError
+
+logger = logging.getLogger(__name__)
+
+_EXPIRED_AT_ONCE = 100
+
+
+class JobQueue:
+    """Files are written before the row that promises them and removed after it, so a crash leaves only spare files."""
+
+    def __init__(self, folder: DataFolder, options: ServerOptions, metrics: Metrics) -> None:
+        self.folder, self.store = folder, Store(folder.database)
+        self.running: dict[str, Activity] = {}
+        self.stopping = threading.Event()
+        self._options, self._metrics = options, metrics
+        self._changed = threading.Condition()
+
+    def recover(self, model_identity: str) -> None:
+        """Put in order what the last server left."""
+        for job_id in self.store.ids("in_progress") + self.store.ids("queued"):
+            job = self.store.get(job_id)
+            assert job is not None
+            if job.awaited and job.idempotency_key is None:
+                self.delete(job.id)  # Its client went with the connection, and has no way to ask again.
+            elif job.model_identity != model_identity:
+                message = f"The server now runs another model than the {job.model} this job was for. Submit it again."
+                self.fail(job, "model_changed", message)
+            elif job.status == "in_progress":
+                self.crashed(job)
+        for job_id in list(self.folder.job_ids()):
+            if self.store.get(job_id) is None:
+                self.folder.remove(job_id)
+
+    def earlier(self, idempotency_key: str | None, request_digest: str) -> Job | None:
+        """The job that this same request has made already, if any."""
+        job = None if idempotency_key is None else self.store.with_key(idempotency_key)
+        if job is not None and job.request_digest != request_digest:
+            message = "This Idempotency-Key was used for a different request. Give each request a key of its own."
+            raise ApiError(409, "idempotency_conflict", message)
+        return job
+
+    def check_room(self) -> None:
+        if self.stopping.is_set():
+            raise ApiError(503, "shutting_down", "The server is stopping. Try again when it is back.")
+        if len(self.store.ids("queued")) >= self._options.max_queue:
+            message = f"The queue is full, with {self._options.max_queue} waiting. Try again later."
+            raise ApiError(429, "queue_full", message)
+
+    def add(self, job: Job, image: bytes | None) -> Job:
+        """The job once it is on disk, or its twin if that got there first."""
+        stored = None
+        try:
+            if image is not None:
+                self.folder.write(self.folder.image(job), image)
+                self.folder.sync(job)
+            with self._changed:
+                if (stored := self.earlier(job.idempotency_key, job.request_digest)) is None:
+                    self.check_room()
+                    self.store.add(job)
+                    stored = job
+                    self._changed.notify()
+        except OSError as error:
+            raise StoreError(f"Cannot store the job: {error.strerror}. Free some disk space.") from error
+        finally:
+            if stored is not job:
+                self.folder.remove(job.id)
+        return stored
+
+    def take(self) -> Activity | None:
+        """Wait for the oldest job and start an attempt at it. None means stop. Follow it with `release`."""
+        with self._changed:
+            while not self.stopping.is_set():
+                # A job that is back in the queue stays with its last thread until that has let go.
+                waiting = (job_id for job_id in self.store.ids("queued") if job_id not in self.running)
+                if (job_id := next(waiting, None)) and (job := self.store.get(job_id)):
+                    # Counted now, since a job that takes the whole server down leaves no chance to do so later.
+                    job = replace(job, status="in_progress", attempts=job.attempts + 1)
+                    self.store.update(job.id, status=job.status, attempts=job.attempts)
+                    self.running[job.id] = Activity(job)
+                    return self.running[job.id]
+                self._changed.wait()
+        return None
+
+    def release(self, job: Job) -> None:
+        with self._changed:
+            del self.running[job.id]
+            deleted = self.store.get(job.id) is None
+            self._changed.notify()
+        if deleted:
+            self.folder.remove(job.id)
+
+    def complete(self, job: Job, files: Collection[Path], **changes: Any) -> None:
+        self._finish(job, files, status="completed", **changes)
+
+    def fail(self, job: Job, code: str, message: str) -> None:
+        logger.error("%s failed: %s", job.id, message)
+        self._finish(job, (), status="failed", error_code=code, error_message=message)
+
+    def _finish(self, job: Job, files: Collection[Path], **changes: Any) -> None:
+        size = self.folder.keep_only(job, files)  # First, because on a full disk this makes room for the row.
+        self.folder.sync(job)
+        with self._changed:
+            if self.store.get(job.id) is not None:
+                self.store.update(job.id, finished_at=time.time(), stored_bytes=size, **changes)
+                self._metrics.jobs.labels(job.kind, changes["status"]).inc()
+
+    def crashed(self, job: Job) -> None:
+        """The attempt ended with the death of a process."""
+        if job.attempts < self._options.max_attempts:
+            self.store.update(job.id, status="queued")
+        else:
+            times = "once" if job.attempts == 1 else f"{job.attempts} times"
+            message = f"The process running this job died {times}. Try a smaller size or fewer frames."
+            self.fail(job, "worker_crashed", message)
+
+    def put_back(self, job: Job) -> None:
+        """The attempt was stopped through no fault of the job's, so it does not count."""
+        with self._changed:
+            if (stored := self.store.get(job.id)) and stored.status == "in_progress":
+                self.store.update(job.id, status="queued", attempts=job.attempts - 1)
+
+    def delete(self, job_id: str) -> bool:
+        """Remove a job in any state. A running one is cancelled."""
+        with self._changed:
+            if (job := self.store.get(job_id)) is None:
+                return False
+            self.store.remove([job_id])
+            if job.finished_at is None:
+                self._metrics.jobs.labels(job.kind, "cancelled").inc()
+            if activity := self.running.get(job_id):
+                activity.cancel.set()
+                return True
+        self.folder.remove(job_id)
+        return True
+
+    def expires_at(self, job: Job) -> float | None:
+        return None if job.finished_at is None else job.finished_at + self._options.keep_hours * 3600
+
+    def expire(self) -> None:
+        """Remove results past their age, then the oldest while they take too much room."""
+        while expired := self._expired():
+            self.store.remove(expired)
+            for job_id in expired:
+                self.folder.remove(job_id)
+
+    def _expired(self) -> list[str]:
+        count, size = self.store.finished_totals()
+        expired: list[str] = []
+        for job in self.store.oldest_finished(_EXPIRED_AT_ONCE):
+            # However large the newest result is, someone is about to fetch it.
+            crowded = size > self._options.keep_size and count - len(expired) > 1
+            if not crowded and (self.expires_at(job) or 0) > time.time():
+                break
+            expired.append(job.id)
+            size -= job.stored_bytes
+        return expired
+
+    def stop(self) -> None:
+        """Take no more jobs, and cancel the running ones for the next server to resume."""
+        with self._changed:
+            self.stopping.set()
+            for activity in self.running.values():
+                activity.cancel.set()
+            self._changed.notify_all()

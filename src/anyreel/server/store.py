@@ -1,0 +1,156 @@
+"""The table of jobs, in SQLite. A change is on disk when its method returns."""
+
+import json
+import os
+import sqlite3
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from anyreel.errors import OutputError
+from anyreel.server.job import Job, Kind, Status
+
+# Entry n takes a database from version n to n + 1. Add to the list; never edit what has been released.
+_MIGRATIONS = [
+    """
+    CREATE TABLE jobs (
+        id TEXT PRIMARY KEY, kind TEXT NOT NULL, model TEXT NOT NULL, model_identity TEXT NOT NULL,
+        has_image INTEGER NOT NULL, created_at REAL NOT NULL, idempotency_key TEXT UNIQUE,
+        request_digest TEXT NOT NULL, awaited INTEGER NOT NULL, status TEXT NOT NULL, attempts INTEGER NOT NULL,
+        finished_at REAL, error_code TEXT, error_message TEXT, stored_bytes INTEGER NOT NULL,
+        settings TEXT NOT NULL, warnings TEXT NOT NULL
+    );
+    CREATE INDEX jobs_by_kind ON jobs (kind, id);
+    CREATE INDEX jobs_by_status ON jobs (status);
+    CREATE INDEX jobs_by_finish ON jobs (finished_at, stored_bytes);
+    """
+]
+_COLUMNS = [field.name for field in fields(Job)]
+_IN_JSON = ("settings", "warnings")
+# More than the write-ahead log holds between two checkpoints.
+_RESERVE_BYTES = 8 * 2**20
+
+
+class StoreError(OutputError):
+    """The database cannot be opened or written."""
+
+
+class Store:
+    """A file of reserved space lies beside the database. It is given up when the disk fills, so that jobs can still
+    be failed and deleted; no job is added until it is back."""
+
+    def __init__(self, path: Path) -> None:
+        self._reserve = path.with_name("reserve")
+        # Two connections, so that reading a status never waits for a write to reach the disk.
+        self._writing, self._reading = threading.Lock(), threading.Lock()
+        try:
+            self._reserve.unlink(missing_ok=True)  # Opening needs room too.
+            self._writer = _connect(path)
+            _migrate(self._writer, path)
+            self._reader = _connect(path)
+        except (sqlite3.Error, OSError) as error:
+            raise StoreError(f"Cannot open {path}: {error}. Repair that, or choose another --data-dir.") from error
+        with suppress(OSError):
+            self._restore_reserve()
+
+    def close(self) -> None:
+        with self._writing, self._reading:
+            self._reader.close()
+            self._writer.close()
+
+    def add(self, job: Job) -> None:
+        with self._writing:
+            self._restore_reserve()
+        places = ", ".join(f":{name}" for name in _COLUMNS)
+        self._write(f"INSERT INTO jobs ({', '.join(_COLUMNS)}) VALUES ({places})", _encode(asdict(job)))
+
+    def update(self, job_id: str, **changes: Any) -> None:
+        assignments = ", ".join(f"{name} = :{name}" for name in changes)
+        self._write(f"UPDATE jobs SET {assignments} WHERE id = :id", _encode(changes) | {"id": job_id})
+
+    def remove(self, job_ids: Sequence[str]) -> None:
+        self._write(f"DELETE FROM jobs WHERE id IN ({', '.join('?' * len(job_ids))})", job_ids)
+
+    def get(self, job_id: str) -> Job | None:
+        return next(iter(self._jobs("id = ?", job_id)), None)
+
+    def with_key(self, idempotency_key: str) -> Job | None:
+        return next(iter(self._jobs("idempotency_key = ?", idempotency_key)), None)
+
+    def page(self, kind: Kind, after: str | None, limit: int, ascending: bool) -> list[Job]:
+        if ascending:
+            return self._jobs("kind = ? AND id > ? ORDER BY id LIMIT ?", kind, after or "", limit)
+        return self._jobs("kind = ? AND id < ? ORDER BY id DESC LIMIT ?", kind, after or "~", limit)
+
+    def ids(self, status: Status) -> list[str]:
+        """In order of arrival."""
+        return [row[0] for row in self._read("SELECT id FROM jobs WHERE status = ? ORDER BY rowid", status)]
+
+    def oldest_finished(self, limit: int) -> list[Job]:
+        return self._jobs("finished_at IS NOT NULL ORDER BY finished_at LIMIT ?", limit)
+
+    def finished_totals(self) -> tuple[int, int]:
+        """How many jobs are finished, and the bytes of their files."""
+        count, size = self._read("SELECT count(*), total(stored_bytes) FROM jobs WHERE finished_at IS NOT NULL")[0]
+        return count, int(size)
+
+    def _jobs(self, condition: str, *values: object) -> list[Job]:
+        return [_decode(row) for row in self._read(f"SELECT * FROM jobs WHERE {condition}", *values)]
+
+    def _read(self, statement: str, *values: object) -> list[sqlite3.Row]:
+        with self._reading:
+            return self._reader.execute(statement, values).fetchall()
+
+    def _write(self, statement: str, values: Sequence[str] | dict[str, Any]) -> None:
+        with self._writing:
+            try:
+                self._writer.execute(statement, values)
+            except sqlite3.OperationalError:
+                # A full disk is SQLITE_FULL, but a used-up quota is a plain I/O error.
+                with suppress(OSError):
+                    self._reserve.unlink()
+                try:
+                    self._writer.execute(statement, values)
+                except sqlite3.OperationalError as error:
+                    raise StoreError(f"Cannot write to the table of jobs: {error}. Free some disk space.") from error
+
+    def _restore_reserve(self) -> None:
+        if self._reserve.exists():
+            return
+        try:
+            # Zeros would take no room on a file system that compresses.
+            self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+        except OSError:
+            self._reserve.unlink(missing_ok=True)
+            raise
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+    connection.row_factory = sqlite3.Row
+    connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;")
+    return connection
+
+
+def _migrate(connection: sqlite3.Connection, path: Path) -> None:
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > len(_MIGRATIONS):
+        raise StoreError(
+            f"{path} has format version {version}; this anyreel reads up to {len(_MIGRATIONS)}. "
+            "Upgrade anyreel, or choose another --data-dir."
+        )
+    for number, script in enumerate(_MIGRATIONS[version:], version + 1):
+        connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+
+
+def _encode(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: json.dumps(value) if name in _IN_JSON else value for name, value in values.items()}
+
+
+def _decode(row: sqlite3.Row) -> Job:
+    values = dict(row)
+    values |= {name: json.loads(values[name]) for name in _IN_JSON}
+    return Job(**values | {name: bool(values[name]) for name in ("has_image", "awaited")})

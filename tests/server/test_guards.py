@@ -1,0 +1,131 @@
+"""Who may ask, and for how much."""
+
+import http.client
+import json
+import socket
+from urllib.parse import urlsplit
+
+import httpx2
+import openai
+import pytest
+
+from anyreel.cli import main
+from anyreel.server.listening import listen
+from anyreel.server.options import MAX_BODY_BYTES, MAX_IMAGE_BYTES, ServerOptions
+from tests.server.harness import refusal
+
+
+def test_the_key_guards_everything_but_health_and_the_page(serve):
+    served = serve(api_key="sesame")
+    job_id = served.finished(served.submit())["id"]
+    specification = served.client.get("/openapi.json").json()
+    assert specification["security"] == [{"key": []}]
+    with httpx2.Client(base_url=served.url, trust_env=False) as stranger:
+        for path, operations in specification["paths"].items():
+            for method in operations if path not in ("/health", "/ready") else ():
+                for proof in ("", "Bearer sesam", "Basic sesame", "sesame", "Bearer sésame"):
+                    address = path.format(job_id=job_id, name="demo")
+                    reply = stranger.request(method, address, headers={"Authorization": proof.encode()})
+                    refusal(reply, 401, "invalid_api_key")
+        for path in ("/", "/page/main.js", "/docs", "/openapi.json", "/health", "/ready"):
+            assert stranger.get(path).status_code == 200
+        assert stranger.get("/page/..%2Fapp.py").status_code == 401
+    assert served.client.get("/page/..%2Fapp.py").status_code == 404
+    assert served.client.get(f"/v1/videos/{job_id}/content").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "allowed"),
+    [
+        ({"Origin": "http://other.test"}, False),
+        ({"Origin": "null"}, False),
+        ({"Origin": "http://127.0.0.1:1"}, False),
+        ({"Sec-Fetch-Site": "cross-site"}, False),
+        ({"Sec-Fetch-Site": "same-site"}, False),
+        ({"Origin": "http://localhost:5", "Host": "localhost:5"}, True),
+        ({"Origin": "https://proxy.test", "Sec-Fetch-Site": "same-origin"}, True),
+    ],
+)
+def test_pages_of_other_origins_are_refused(shared, headers, allowed):
+    for reply in (shared.post(headers=headers), shared.client.get("/v1/videos", headers=headers)):
+        assert reply.is_success if allowed else refusal(reply, 403, "cross_origin")
+
+
+def test_without_a_key_only_known_host_names_are_answered(serve):
+    """A page whose own name was pointed at this machine is of the same origin, but sends that name."""
+    served = serve(allow_host=["Studio.test"])
+    for host in ("localhost:80", "LOCALHOST.", "127.0.0.1", "[::1]:80", "studio.test:80"):
+        assert served.client.get("/v1/videos", headers={"Host": host}).is_success
+    for host in ("other.test", "localhost.other.test", "127.0.0.1.other.test", "[", ""):
+        headers = {"Host": host, "Origin": f"http://{host}", "Sec-Fetch-Site": "same-origin"}
+        assert "--allow-host" in refusal(served.post(headers=headers), 403, "unknown_host")
+    served.stop()
+    assert serve(api_key="k").post(headers={"Host": "other.test"}).is_success
+
+
+def start_post(served, **headers):
+    connection = http.client.HTTPConnection(urlsplit(served.url).netloc, timeout=120)
+    connection.putrequest("POST", "/v1/videos")
+    for name, value in (headers | {"content_type": "application/json"}).items():
+        connection.putheader(name.replace("_", "-"), value)
+    connection.endheaders()
+    return connection
+
+
+def test_an_oversized_body_is_refused_without_being_read(shared):
+    declared = start_post(shared, content_length=MAX_BODY_BYTES + 1)
+    endless = start_post(shared, transfer_encoding="chunked")
+    endless.send(b"%x\r\n" % (10 * MAX_BODY_BYTES) + b" " * (MAX_BODY_BYTES + 1))
+    for connection in (declared, endless):
+        reply = connection.getresponse()
+        assert (reply.status, reply.getheader("connection")) == (413, "close")
+        assert json.load(reply)["error"]["code"] == "request_too_large"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(("size", "what"), [(MAX_IMAGE_BYTES + 1, "image"), (MAX_BODY_BYTES, "request")])
+def test_the_official_client_hears_why_an_upload_is_too_large(shared, size, what):
+    client = openai.OpenAI(base_url=f"{shared.url}/v1", api_key="unused")
+    with pytest.raises(openai.APIStatusError, match=f"413.*The {what} is larger"):
+        client.videos.create(prompt="a", input_reference=bytes(size))
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The addresses that were to be listened on. Loopback is opened in their place."""
+    addresses, create_server = [], socket.create_server
+
+    def noting(address, family):
+        addresses.append(address[0])
+        return create_server(("127.0.0.1", address[1]))
+
+    monkeypatch.setattr(socket, "create_server", noting)
+    return addresses
+
+
+def test_another_address_needs_a_key_or_an_opt_out(asked):
+    for options in ({}, {"host": "0.0.0.0", "api_key": "k"}, {"host": "0.0.0.0", "no_api_key": True}):
+        listen(ServerOptions(port=0, **options)).close()
+    assert asked == ["127.0.0.1", "0.0.0.0", "0.0.0.0"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--host", "0.0.0.0"], "ANYREEL_API_KEY"),
+        (["--host", "::"], "ANYREEL_API_KEY"),
+        (["--api-key", ""], "The API key is empty"),
+        (["--api-key", "k", "--no-api-key"], "Remove one"),
+        (["--port", "eighty"], "Invalid --port 'eighty'"),
+        (["--keep-size", "20"], "give a unit"),
+        (["--data-dir", __file__], "Choose another --data-dir"),
+        (["--port", "taken"], "Choose another --host or --port"),
+        (["--data-dir", "taken"], "Another server is using"),
+    ],
+)
+def test_the_command_refuses_bad_options(shared, asked, flags, words, capsys, tmp_path, monkeypatch):
+    monkeypatch.delenv("ANYREEL_API_KEY", raising=False)
+    if flags[1] == "taken":
+        flags = [flags[0], str(urlsplit(shared.url).port if flags[0] == "--port" else shared.folder.path)]
+    assert main(["serve", "--model", "demo", "--port", "0", "--data-dir", str(tmp_path), *flags]) == 2
+    assert words in capsys.readouterr().err
