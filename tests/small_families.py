@@ -183,7 +183,7 @@ def _word_tokenizer():
     """Pipelines drop a fixed count of their template's tokens, so this cuts it about as finely as a real one."""
     vocabulary = {word: index for index, word in enumerate(["<pad>", "<unk>", *WORDS])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
-    pieces = tokenizers.Regex(r"[A-Za-z]{1,6}|\S")
+    pieces = tokenizers.Regex(r"<\|\w+\|>|[A-Za-z]{1,8}|\S")
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(pieces, "removed", invert=True)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", unk_token="<unk>")
 

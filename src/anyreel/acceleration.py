@@ -6,15 +6,23 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from diffusers.models.attention import AttentionModuleMixin
 from torch import Tensor, nn
 
 from anyreel.config import Given, gather
 from anyreel.errors import SettingsError, UnsupportedError
 from anyreel.families.attention_setup import AttentionSetup
-from anyreel.families.denoisers import check_denoiser, find_denoisers, speed_up, speed_up_decoder
+from anyreel.families.denoisers import (
+    check_denoiser,
+    find_denoisers,
+    is_text_encoder,
+    linear_groups,
+    speed_up,
+    speed_up_decoder,
+)
 from anyreel.families.speedups import SETTINGS, Speedups
 from anyreel.kernels import select_kernel
-from anyreel.optimize.linears import describe_linears
+from anyreel.optimize.linears import Groups, block_linears, describe_linears
 from anyreel.optimize.quantize import check_linears, convert_linears, quantizations
 from anyreel.platforms import Device, resolve_device
 from anyreel.settings import EngineSettings
@@ -48,18 +56,25 @@ def accelerate(pipeline: Any, **settings: Any) -> dict[str, Any]:
         check_denoiser(denoiser, speedups)
         cautions += check_linears(denoiser, speedups.quantize)
         kernels[name] = _kernel(denoiser, speedups.attention, device, weights[name].dtype)
+    encoders = _text_encoders(pipeline)
+    obstacles = {name: _obstacle(encoder, speedups.quantize) for name, encoder in encoders.items()}
+    cautions += [f"{name} is left as it is. {obstacle}" for name, obstacle in obstacles.items() if obstacle]
     for caution in dict.fromkeys(cautions):
         logger.warning(caution)
 
     components: dict[str, Any] = {}
-    scheduler = partial(getattr, pipeline, "scheduler")
+    scheduler = partial(getattr, pipeline, "scheduler", None)
     for name, denoiser in denoisers.items():
-        convert_linears(denoiser, speedups.quantize)
+        convert_linears(denoiser, speedups.quantize, _groups)
         components[name] = {
             "replaced": speed_up(denoiser, speedups, device, scheduler=scheduler, warn=_warn_once),
             "kernel": kernels[name],
             "linears": describe_linears(denoiser),
         }
+    for name, encoder in encoders.items():
+        if not obstacles[name]:
+            convert_linears(encoder, speedups.quantize)
+        components[name] = {"linears": describe_linears(encoder)}
     if speed_up_decoder(pipeline):
         components["vae"] = {"replaced": ["decode"]}
     return {
@@ -79,6 +94,31 @@ def _denoisers(pipeline: Any) -> dict[str, nn.Module]:
     if not found:
         raise UnsupportedError(f"This {type(pipeline).__name__} has no transformer or UNet. Pass its denoiser itself.")
     return {name: getattr(denoiser, "_orig_mod", denoiser) for name, denoiser in found.items()}
+
+
+def _text_encoders(pipeline: Any) -> dict[str, nn.Module]:
+    parts = {} if isinstance(pipeline, nn.Module) else pipeline.components
+    return {name: part for name, part in parts.items() if is_text_encoder(name) and isinstance(part, nn.Module)}
+
+
+def _obstacle(encoder: nn.Module, quantize: str | None) -> str | None:
+    """An encoder runs once for a prompt, so one that cannot be quantized is no reason to refuse the rest."""
+    if quantize and not block_linears(encoder) and not quantizations(encoder):
+        return "It has no large linear layers to quantize."
+    try:
+        check_linears(encoder, quantize)
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+def _groups(denoiser: nn.Module) -> Groups:
+    """The user may put a stock processor back, so layers are joined only where that would know them too."""
+    attention = [module for module in denoiser.modules() if hasattr(module, "fused_projections")]
+    own_way = any(module.fused_projections or not isinstance(module, AttentionModuleMixin) for module in attention)
+    # For an image's keys and values, the stock processor of Wan would look for a fused layer that ours does without.
+    sees_pictures = getattr(getattr(denoiser, "config", None), "added_kv_proj_dim", None) is not None
+    return block_linears(denoiser) if own_way or sees_pictures else linear_groups(denoiser)
 
 
 def _kernel(denoiser: nn.Module, setup: AttentionSetup, device: Device, dtype: torch.dtype) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 import pytest
 import torch
+import transformers
+from accelerate import cpu_offload_with_hook
 
 import anyreel
 from anyreel import kernels
@@ -85,7 +87,7 @@ def test_a_method_is_told_the_grid_step_layer_and_branch(wan, monkeypatch):
             seen.append((options["grid"], at.step, at.steps, at.branch, at.layer, at.layers))
         return attend(q, k, v, method, **options)
 
-    monkeypatch.setattr("anyreel.families.wan.attention.attend", spy)
+    monkeypatch.setattr("anyreel.parallel.attend", spy)
     report = anyreel.Generator(wan, device="cpu", attention="VIDEO_SPARSE_ATTN").generate(**WAN).report
     assert any("trained" in warning for warning in report["warnings"])
     assert seen == [
@@ -137,6 +139,27 @@ def test_int8_stays_close_in_the_engine_and_in_a_stock_pipeline(wan):
     assert result.report["outcomes"]["linears"]["transformer"][0]["format"] == "int8"
     for quantized in (latents, result.latents):
         assert 1e-4 < relative_error(quantized, exact) < 0.05
+
+
+def test_quantizing_joins_wans_projections_and_reaches_the_text_encoder(caplog):
+    torch.manual_seed(0)
+    text = transformers.UMT5Config(vocab_size=16, d_model=64, d_kv=32, d_ff=64, num_layers=1, num_heads=2)
+    parts = {"text_encoder": transformers.UMT5EncoderModel(text).eval()}
+    pipeline = small_models.wan_pipeline(**parts, transformer=small_models.wan_transformer(text_dim=64))
+    stock_processor = pipeline.transformer.blocks[0].attn1.processor
+    exact, _, _ = run(pipeline, WAN | {"guidance_scale": 1})
+    report = anyreel.accelerate(pipeline, quantize="int8")
+    assert report["components"]["text_encoder"]["linears"][0]["format"] == "int8"
+    assert not hasattr(pipeline.transformer.blocks[0].attn1, "to_q")
+    assert 1e-4 < relative_error(run(pipeline, WAN | {"guidance_scale": 1})[0], exact) < 0.05
+    pipeline.transformer.set_attn_processor(stock_processor)
+    assert relative_error(run(pipeline, WAN | {"guidance_scale": 1})[0], exact) < 0.05
+
+    pipeline = small_models.wan_pipeline(text_encoder=transformers.UMT5EncoderModel(text))
+    cpu_offload_with_hook(pipeline.text_encoder, "cpu")
+    report = anyreel.accelerate(pipeline, quantize="int8")
+    assert [row["format"] for row in report["components"]["text_encoder"]["linears"]] == ["float32"]
+    assert "text_encoder is left as it is" in caplog.text
 
 
 def test_gradients_are_those_of_the_stock_model():

@@ -1,6 +1,7 @@
 import json
 import shutil
 import threading
+from operator import attrgetter
 
 import diffusers
 import numpy as np
@@ -11,8 +12,9 @@ from torch.nn.functional import scaled_dot_product_attention
 import anyreel
 from anyreel import kernels
 from anyreel.families.attention_setup import AttentionSetup
+from anyreel.families.generic import preparing
 from anyreel.families.generic.sdpa import intercept_sdpa
-from tests import small_models
+from tests import small_families, small_models
 from tests.parity import assert_parity, pixels, psnr, relative_error, run_stock
 from tests.platforms.limited import RejectUnsupportedDtypes, limited_device
 
@@ -20,16 +22,11 @@ PROMPT = "a fox on ice"
 IMAGE = {"width": 48, "height": 32, "num_inference_steps": 3}
 
 
-def two_experts():
-    torch.manual_seed(1)
-    return small_models.wan_pipeline(transformer_2=small_models.wan_transformer(), boundary_ratio=0.8)
-
-
 MODELS = {
     "sd": (small_models.stable_diffusion_pipeline, IMAGE),
     "flux": (small_models.flux_pipeline, IMAGE),
     "ltx": (small_models.ltx_pipeline, {"width": 64, "height": 32, "num_frames": 9, "num_inference_steps": 3}),
-    "wan2.2": (two_experts, small_models.WAN_REQUEST),
+    "sdxl": (small_families.sdxl_pipeline, IMAGE),
 }
 
 
@@ -57,7 +54,7 @@ def test_parity_on_our_kernel(saved, name):
     updates = []
     result = generator_for(saved, name, attention_kernel="cpp").generate(PROMPT, on_progress=updates.append)
     assert_parity(result, *run_stock(saved(name)[0], 5, prompt=PROMPT, **MODELS[name][1]))
-    assert result.report["model"]["family"] == "generic"
+    assert result.report["model"]["family"] == {"flux": "flux", "ltx": "ltx-video"}.get(name, "generic")
     assert [entry["kernel"] for entry in result.report["attention"]["ran"]] == ["cpp"]
     assert [update.done for update in updates if update.stage == "denoise"] == [0, 1, 2, 3]
     assert [update.done for update in updates if update.stage == "encode"] == [0, 1]
@@ -105,10 +102,10 @@ def test_the_decoder_may_be_wider_than_the_denoiser(saved):
 def test_quantizing_reaches_the_denoisers_or_says_that_it_did_not(saved):
     # Guidance would multiply the error being measured.
     exact, quantized = (
-        generator_for(saved, "wan2.2", quantize=name).generate(PROMPT, guidance_scale=1) for name in ("none", "int8")
+        generator_for(saved, "sdxl", quantize=name).generate(PROMPT, guidance_scale=1) for name in ("none", "int8")
     )
     assert 1e-4 < relative_error(quantized.latents, exact.latents) < 0.05
-    assert [rows[0]["format"] for rows in quantized.report["outcomes"]["linears"].values()] == ["int8", "int8"]
+    assert quantized.report["outcomes"]["linears"]["unet"][0]["format"] == "int8"
     warnings = generator_for(saved, "ltx", quantize="int8").generate(PROMPT).report["warnings"]
     assert any("changed nothing" in warning for warning in warnings)
 
@@ -132,7 +129,14 @@ def test_a_cut_prompt_is_reported(saved):
         ("sd", {"pipeline_options": {"etaa": 1}}, "Did you mean 'eta'"),
         ("sd", {"pipeline_options": {"width": 8}}, "Use the setting width"),
         ("sd", {"pipeline_options": {"generator": 1}}, "Use seed"),
-        ("sd", {"attention": "vsa"}, "Use attention 'dense'"),
+        ("sdxl", {"attention": "vsa"}, "Use attention 'dense'"),
+        ("sd", {"image": "fox.png"}, "does not take image"),
+        # Limits that only the pipeline's own checks know.
+        ("sd", {"width": 52}, "divisible by 8"),
+        ("ltx", {"width": 48}, "divisible by 32"),
+        ("flux", {"pipeline_options": {"max_sequence_length": 600}}, "cannot be greater than 512"),
+        ("flux", {"pipeline_options": {"max_sequence_length": "long"}}, "a whole number"),
+        ("sdxl", {"pipeline_options": {"prompt_2": 3}}, "`prompt_2` has to be of type"),
     ],
 )
 def test_refused_before_loading(saved, no_loading, name, settings, message):
@@ -140,13 +144,35 @@ def test_refused_before_loading(saved, no_loading, name, settings, message):
         generator_for(saved, name, **settings).generate(PROMPT)
 
 
-def test_the_pipelines_own_refusal_is_a_settings_error(saved):
+def test_a_refusal_that_only_the_loaded_pipeline_can_make_is_a_settings_error(saved, monkeypatch):
+    monkeypatch.setattr("anyreel.families.generic.rehearsal.objection", lambda *_: None)
     with pytest.raises(anyreel.SettingsError, match="cannot be greater than 512"):
         generator_for(saved, "flux").generate(PROMPT, pipeline_options={"max_sequence_length": 600})
 
 
-def test_cancelling_and_a_non_finite_step(saved):
-    generator, cancel, seen = generator_for(saved, "sd"), threading.Event(), []
+def test_checks_that_the_stand_in_components_mislead_refuse_nothing(saved, monkeypatch):
+    def check_inputs(self, *args, **kwargs):
+        if not isinstance(self.unet, torch.nn.Module):
+            raise ValueError("not a UNet")
+
+    monkeypatch.setattr(diffusers.StableDiffusionPipeline, "check_inputs", check_inputs)
+    assert generator_for(saved, "sd").generate(PROMPT).frames.shape == (1, 1, 32, 48, 3)
+
+
+@pytest.fixture
+def pipelines(monkeypatch):
+    """Those that the engine has loaded."""
+    made, load = [], preparing.load_pipeline
+    monkeypatch.setattr(
+        preparing, "load_pipeline", lambda *args, **named: made.append(load(*args, **named)) or made[-1]
+    )
+    return made
+
+
+@pytest.mark.parametrize(("name", "bias"), [("sdxl", "unet.conv_out.bias"), ("flux", "transformer.proj_out.bias")])
+def test_cancelling_and_a_non_finite_step(saved, pipelines, name, bias):
+    generator, cancel, seen = generator_for(saved, name), threading.Event(), []
+    first = generator.generate(PROMPT)
 
     def cancel_after_one_step(update):
         seen.append((update.stage, update.done))
@@ -156,21 +182,42 @@ def test_cancelling_and_a_non_finite_step(saved):
     with pytest.raises(anyreel.CancelledError):
         generator.generate(PROMPT, on_progress=cancel_after_one_step, cancel=cancel)
     assert seen[-1] == ("denoise", 1)
+    assert np.array_equal(generator.generate(PROMPT).frames, first.frames)
 
     def damage_after_one_step(update):
         if (update.stage, update.done) == ("denoise", 1):
-            generator._runner._stages.pipeline.unet.conv_out.bias[0] = torch.nan
+            attrgetter(bias)(pipelines[0])[0] = torch.nan
 
     with pytest.raises(anyreel.GenerationError, match="after step 2 of 3"):
         generator.generate(PROMPT, on_progress=damage_after_one_step)
 
 
-def test_float64_is_narrowed_for_a_device_without_it(saved, monkeypatch):
+@pytest.mark.parametrize("offload", ["components", "host", "disk"])
+@pytest.mark.parametrize("name", ["flux", "sdxl"])
+def test_offloaded_models_give_the_same_and_hold_no_blocks_while_decoding(saved, pipelines, name, offload):
+    def held_weights(update):
+        if update.stage == "decode":
+            denoiser = pipelines[-1].unet if name == "sdxl" else pipelines[-1].transformer
+            held.append(sum(weight.numel() for key, weight in denoiser.named_parameters() if "blocks." in key))
+
+    held, generator = [], generator_for(saved, name, offload=offload, num_outputs=2)
+    resident = generator_for(saved, name, offload="none", num_outputs=2).generate(PROMPT, on_progress=held_weights)
+    assert min(held) > 0
+    held.clear()
+    for _ in range(2):
+        result = generator.generate(PROMPT, on_progress=held_weights)
+        assert_parity(result, resident.latents, resident.frames)
+    ran = result.report["memory"]["placement"]
+    assert ran["offload"] == offload
+    assert (max(held) == 0) == (offload != "components" or ran["between_stages"] == "released")
+
+
+def test_float64_is_narrowed_for_a_device_without_it(saved, monkeypatch, pipelines):
     expected = run_stock(saved("flux")[0], 5, prompt=PROMPT, **IMAGE)
     device = limited_device(monkeypatch, float64=False, complex=False)
     generator = generator_for(saved, "flux")
     generator.generate(PROMPT)
-    transformer = generator._runner._stages.pipeline.transformer
+    transformer = pipelines[0].transformer
     forward = transformer.forward
 
     def guarded(*args, **kwargs):
@@ -248,7 +295,6 @@ def test_the_pipelines_corrections_to_an_old_scheduler_config_are_kept(saved, tm
         ("flux", {"negative_prompt": "red"}, "true_cfg_scale is 1 or less"),
         ("flux", {"guidance_scale": 9}, "guidance_scale has no effect"),
         ("sd", {"negative_prompt": "red", "guidance_scale": 1}, "guidance_scale is 1 or less"),
-        ("wan2.2", {}, "does not state its frame rate"),
     ],
 )
 def test_a_setting_that_would_be_ignored_or_guessed_is_pointed_out(saved, name, settings, warning):
@@ -275,7 +321,8 @@ def test_a_transformer_survives_large_activations_on_a_card_without_bfloat16(tmp
     result = anyreel.Generator(tmp_path).generate(PROMPT, seed=5, **IMAGE)
     assert result.report["attention"]["ran"][0]["dtype"] == "float16"
     assert relative_error(result.latents, latents) < 1e-2
-    monkeypatch.setattr("anyreel.families.generic.preparing.widen_linears", lambda module: None)
+    for user in ("families.generic.preparing", "optimize.offload.loading"):
+        monkeypatch.setattr(f"anyreel.{user}.widen_linears", lambda module: None)
     monkeypatch.setattr("anyreel.families.generic.preparing._cast_latents", lambda *_: None)
     with pytest.raises(anyreel.GenerationError, match="NaN or infinity"):
         anyreel.Generator(tmp_path).generate(PROMPT, seed=5, **IMAGE)

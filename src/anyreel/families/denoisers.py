@@ -9,18 +9,27 @@ import torch
 from torch import nn
 
 from anyreel.errors import UnsupportedError
+from anyreel.families.attention_setup import AttentionSetup
+from anyreel.families.generic import stream_blocks
 from anyreel.families.generic.sdpa import intercept_sdpa
+from anyreel.families.profiles import profile_of
 from anyreel.families.speedups import Speedups
 from anyreel.families.wan import block as wan
 from anyreel.families.wan import decoder as wan_decoder
-from anyreel.optimize.compiling import compile_blocks, compile_failure
-from anyreel.optimize.linears import describe_linears
-from anyreel.optimize.step_cache import cache_steps, take_skipped_steps
+from anyreel.optimize.compiling import compile_blocks
+from anyreel.optimize.linears import Groups, block_linears
+from anyreel.optimize.step_cache import cache_steps
 from anyreel.platforms import Device
+
+_SDPA_BACKENDS = ("native", "_native_cudnn", "_native_efficient", "_native_flash", "_native_math")
 
 
 def is_denoiser(component_name: str) -> bool:
     return re.search(r"transformer|unet|controlnet|^(prior|decoder|dit)$", component_name) is not None
+
+
+def is_text_encoder(component_name: str) -> bool:
+    return component_name.startswith("text_encoder")
 
 
 def find_denoisers(pipeline: Any) -> dict[str, nn.Module]:
@@ -30,11 +39,38 @@ def find_denoisers(pipeline: Any) -> dict[str, nn.Module]:
 
 def check_denoiser(denoiser: nn.Module, speedups: Speedups) -> None:
     kind = type(denoiser)
-    if not wan.fits(denoiser):
+    if not (wan.fits(denoiser) or profile_of(kind.__name__)):
         speedups.attention.require_dense(f"this {kind.__name__}")
+    if not wan.fits(denoiser) and (speedups.attention != AttentionSetup()) and (elsewhere := _other_backend(denoiser)):
+        raise UnsupportedError(
+            f"This {kind.__name__} sends its attention to {elsewhere}, where the attention settings cannot reach it. "
+            "Switch that off first, or leave those settings out."
+        )
     is_control = "Control" in kind.__name__ and "Transformer" not in kind.__name__
     if speedups.step_cache and (is_control or "timestep" not in inspect.signature(kind.forward).parameters):
         raise UnsupportedError(f"step_cache cannot follow the steps of a {kind.__name__}. Leave it out.")
+
+
+def _other_backend(denoiser: nn.Module) -> str | None:
+    """What the user has set up in Diffusers to compute attention in place of one call of SDPA."""
+    for processor in getattr(denoiser, "attn_processors", {}).values():
+        backend = getattr(getattr(processor, "_attention_backend", None), "value", "native")
+        if getattr(processor, "_parallel_config", None) is not None:
+            return "Diffusers' context parallelism"
+        if backend not in _SDPA_BACKENDS:
+            return f"Diffusers' {backend} backend"
+    return None
+
+
+def linear_groups(denoiser: nn.Module) -> Groups:
+    """The blocks' large linear layers, with those that share an input joined where our blocks can use that."""
+    alone = block_linears(denoiser)
+    # Fusing marks the model, so first make sure that it is wide enough for its layers to be replaced at all.
+    if not any(name.endswith("to_q") for name in alone):
+        return alone
+    fused = wan.fuse_linears(denoiser) if wan.fits(denoiser) else stream_blocks.fuse_linears(denoiser)
+    joined = {source for sources in fused.values() for source in sources}
+    return {**fused, **{name: sources for name, sources in alone.items() if name not in joined}}
 
 
 def speed_up(
@@ -51,8 +87,8 @@ def speed_up(
     if wan.fits(denoiser):
         replaced = wan.install(denoiser, speedups.attention, attention_dtype)
     else:
-        intercept_sdpa(denoiser, speedups.attention, warn, attention_dtype)
-        replaced = ["SDPA calls"]
+        intercept_sdpa(denoiser, speedups.attention, warn, attention_dtype, scheduler)
+        replaced = ["SDPA calls", *(["blocks"] if stream_blocks.install(denoiser) else [])]
     compile_blocks(denoiser, device if speedups.compile else None)
     cache_steps(denoiser, speedups.step_cache, scheduler)
     return replaced
@@ -65,29 +101,3 @@ def speed_up_decoder(pipeline: Any) -> bool:
         return False
     wan_decoder.install(vae)
     return True
-
-
-class Outcomes:
-    """What the linear layers, the step cache and the compiler did, over the sampling loops of one request."""
-
-    def __init__(self, denoisers: dict[str, nn.Module], speedups: Speedups) -> None:
-        self._denoisers, self._speedups = denoisers, speedups
-        self._skipped: list[list[int]] = []
-
-    def end_loop(self) -> None:
-        self._skipped.append(sorted(step for model in self._denoisers.values() for step in take_skipped_steps(model)))
-
-    def summary(self, warn: Callable[[str], None]) -> dict[str, Any]:
-        linears = {name: describe_linears(model) for name, model in self._denoisers.items()}
-        summary: dict[str, Any] = {"linears": linears}
-        quantize = self._speedups.quantize
-        if quantize and not any(row["format"] == quantize for rows in linears.values() for row in rows):
-            warn(f"The denoiser has no large linear layers, so quantize {quantize} changed nothing in it.")
-        if self._speedups.step_cache:
-            summary["skipped_steps"] = self._skipped
-            if not any(self._skipped):
-                warn(f"step_cache {self._speedups.step_cache} skipped no step. Raise it, or leave it out.")
-        if self._speedups.compile:
-            failures = [failure for model in self._denoisers.values() if (failure := compile_failure(model))]
-            summary |= {"compiled": not failures} | ({"compile_failure": failures[0]} if failures else {})
-        return summary

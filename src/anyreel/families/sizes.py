@@ -19,6 +19,8 @@ class SizeRule:
     def check(self, name: str, value: int | None) -> None:
         if value is None or self.allows(value):
             return
+        if self.largest == self.first:
+            raise SettingsError(f"This model makes only {name} {self.first}, not {value}. Leave {name} out.")
         if self.largest is not None and value > self.largest:
             raise SettingsError(f"This model cannot make {name} {value}: its limit is {self.largest}. Ask for less.")
         below = value - (value - self.first) % self.step

@@ -1,5 +1,7 @@
 """Speeds up or quantizes the linear layers of a model that someone else has loaded."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
@@ -9,7 +11,7 @@ from anyreel.kernels.linear.build import plan_linears
 from anyreel.kernels.linear.exact import OnednnLinear
 from anyreel.kernels.linear.frozen import FrozenLinear
 from anyreel.kernels.linear.names import check_quantize
-from anyreel.optimize.linears import block_linears, replace_group
+from anyreel.optimize.linears import Groups, block_linears, replace_group
 from anyreel.platforms import resolve_device
 
 _WEIGHT_HOOKS = ("offload", "layerwise_casting", "streaming")
@@ -35,16 +37,19 @@ def check_linears(model: nn.Module, quantize: str | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(caution for plan in plans for caution in plan.cautions))
 
 
-def convert_linears(model: nn.Module, quantize: str | None) -> None:
+def convert_linears(
+    model: nn.Module, quantize: str | None, groups: Callable[[nn.Module], Groups] = block_linears
+) -> None:
     """Change `model` in place, for the device that it is on. Layers that are already converted stay as they are.
 
-    Without `quantize`, layers remain `nn.Linear` with the same parameters. With it, the model is for inference alone.
+    Without `quantize`, layers remain `nn.Linear` with the same parameters. With it, the model is for inference alone,
+    and `groups` says which layers to replace, and which of them to join.
     """
     check_linears(model, quantize)
-    if check_quantize(quantize) is not None:
+    if check_quantize(quantize) is not None and not quantizations(model):
         model.requires_grad_(False)
-        for name, sources in block_linears(model).items():
-            device = resolve_device(model.get_parameter(f"{name}.weight").device)
+        for name, sources in groups(model).items():
+            device = resolve_device(model.get_parameter(f"{sources[0]}.weight").device)
             replace_group(model, name, sources, device, quantize)
     # A hook that has replaced `forward` holds on to the old one, so changing the class would only mislead the report.
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]

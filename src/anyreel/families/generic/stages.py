@@ -13,10 +13,12 @@ from anyreel.errors import AnyreelError, GenerationError, SettingsError, Unsuppo
 from anyreel.families.base import Execution, Job, Monitor, Sample, to_pixels
 from anyreel.families.denoisers import find_denoisers
 from anyreel.families.generic.narrowing import WithinDeviceTypes, WithinNumpyTypes
-from anyreel.families.generic.preparing import prepare_pipeline
+from anyreel.families.generic.preparing import PipelineParts
+from anyreel.families.generic.splitting import POINTS
 from anyreel.families.generic.watching import StepWatcher, watch_truncation, wrapped
 from anyreel.families.outcomes import Outcomes
 from anyreel.families.schedulers import fresh_scheduler
+from anyreel.parallel import split_tokens
 from anyreel.platforms import is_out_of_memory
 from anyreel.settings import Request
 
@@ -28,30 +30,26 @@ _BATCH = 16
 
 
 class PipelineStages:
-    def __init__(self, family: "GenericFamily", execution: Execution, monitor: Monitor) -> None:
-        self.family, self.device, self.monitor = family, execution.device, monitor
-        self.pipeline = prepare_pipeline(
-            family.checkpoint,
-            execution,
-            on_progress=lambda done, total: monitor.advance("load", done, total),
-            warn=lambda message: self.monitor.warn(message),
-        )
-        self.denoisers, self.speedups = find_denoisers(self.pipeline), execution.speedups
+    def __init__(self, family: "GenericFamily", execution: Execution) -> None:
+        self.family, self.device, self.speedups = family, execution.device, execution.speedups
+        self.parts = PipelineParts(family.checkpoint, execution)
         self.uses_bfloat16 = torch.bfloat16 in (execution.dtype, execution.vae_dtype)
-        self.scheduler = getattr(self.pipeline, "scheduler", None)
 
     def __call__(self, job: Job, monitor: Monitor) -> Sample:
-        request = job.request
+        with self.parts.prepared(job, monitor) as pipeline:
+            _tile_decoder(pipeline, not job.placement.decoding.exact)
+            return self._generate(pipeline, job.request, monitor)
+
+    def _generate(self, pipeline: Any, request: Request, monitor: Monitor) -> Sample:
         assert request.seed is not None
-        self.monitor = monitor
         batch = _BATCH if "batch_size" in self.family.parameters else 1
         starts = range(0, request.num_outputs, batch)
         latents, outcomes = [], Outcomes()
         for call, start in enumerate(starts):
             seeds = range(request.seed + start, request.seed + min(start + batch, request.num_outputs))
             steps = StepWatcher(monitor, call, len(starts))
-            pictures = _pictures(self._call(request, seeds, steps), monitor)
-            for name, denoiser in self.denoisers.items():
+            pictures = _pictures(self._call(pipeline, request, seeds, steps), monitor)
+            for name, denoiser in find_denoisers(pipeline).items():
                 outcomes.note(call, name, denoiser)
             each = len(pictures) // len(seeds)  # A list among the pipeline's options can ask for several.
             if call == 0:
@@ -69,14 +67,17 @@ class PipelineStages:
                 monitor.warn(f"The pipeline made {name} {made} in place of {asked}.")
         return Sample(torch.cat(latents) if latents else None, outcomes.summary(self.speedups, monitor.warn))
 
-    def _call(self, request: Request, seeds: range, steps: StepWatcher) -> Any:
-        pipeline, monitor = self.pipeline, self.monitor
+    def _call(self, pipeline: Any, request: Request, seeds: range, steps: StepWatcher) -> Any:
+        monitor, denoisers = steps.monitor, find_denoisers(pipeline).values()
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         arguments = self.family.arguments(request) | {"output_type": "np", "generator": generators[0]}
         if len(generators) > 1:
             arguments |= {"generator": generators, "batch_size": len(generators)}
+        if self.family.profile and "callback_on_step_end" in self.family.parameters:
+            arguments.setdefault("callback_on_step_end", steps.keep_whole_latents)
 
         def decode(method: Callable[..., Any], vae: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            self.parts.enter("decode")
             length = request.num_frames or 1
             monitor.advance("decode", steps.call * length, steps.calls * length)
             with self.device.platform.without_convolution_search():
@@ -89,11 +90,15 @@ class PipelineStages:
                 steps.tell(pipeline.scheduler)
 
         with ExitStack() as watches:
-            if self.scheduler is not None:
-                pipeline.scheduler = fresh_scheduler(self.scheduler, self.family.shift_option, request.flow_shift)
+            if (stored := getattr(pipeline, "scheduler", None)) is not None:
+                watches.callback(setattr, pipeline, "scheduler", stored)
+                pipeline.scheduler = fresh_scheduler(stored, self.family.shift_option, request.flow_shift)
                 watches.enter_context(wrapped(pipeline.scheduler, "step", steps))
-                for denoiser in self.denoisers.values():
+                for denoiser in denoisers:
                     watches.enter_context(denoiser.register_forward_pre_hook(begin_denoising))
+            for denoiser in denoisers:
+                if points := POINTS.get(type(denoiser).__name__):
+                    watches.enter_context(split_tokens(denoiser, points))
             for name, component in self.family.checkpoint.components.items():
                 part = getattr(pipeline, name, None)
                 if part is not None and "tokenizer" in name and not component.has_weights:
@@ -110,6 +115,7 @@ class PipelineStages:
             # Some pipelines draw part of their randomness from the global generator.
             watches.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(seeds[0])
+            self.parts.enter("encode")
             if "prompt" in arguments:
                 monitor.advance("encode", steps.call, steps.calls)
             try:
@@ -122,6 +128,13 @@ class PipelineStages:
                     f"{type(pipeline).__name__} failed with {type(error).__name__}: {error}\n"
                     "Check the request, and its pipeline_options, against that pipeline's documentation."
                 ) from error
+
+
+def _tile_decoder(pipeline: Any, tiled: bool) -> None:
+    """Diffusers' own blended tiles, the planner's last resort."""
+    vae = getattr(pipeline, "vae", None)
+    if hasattr(vae, "use_tiling"):
+        vae.use_tiling = tiled  # type: ignore[union-attr]
 
 
 def _in_own_dtype(method: Callable[..., Any], vae: Any, *args: Any, **kwargs: Any) -> Any:

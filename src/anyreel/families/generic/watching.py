@@ -52,6 +52,11 @@ class StepWatcher:
             self.tell(scheduler)
         return result
 
+    def keep_whole_latents(self, pipeline: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        """A pipeline's callback. Some step only a part of their latents, or put a given picture back afterwards."""
+        self.latents = tensors.get("latents", self.latents)
+        return {}
+
     def tell(self, scheduler: Any) -> None:
         self.begun, total = True, self._total(scheduler)
         self.monitor.advance("denoise", self.call * total + self.steps, self.calls * total)

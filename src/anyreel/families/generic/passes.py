@@ -1,0 +1,144 @@
+"""What a profiled transformer's attention needs to know about the pass in progress: grid, text, step and layer."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyreel import parallel
+from anyreel.attention import AttentionContext
+from anyreel.errors import UnsupportedError
+from anyreel.families.attention_setup import AttentionSetup
+from anyreel.families.profiles import Profile
+from anyreel.families.profiles.profile import Grid
+from anyreel.families.schedulers import place_in_loop
+from anyreel.optimize.compiling import Opaque
+from anyreel.optimize.hooks import named_arguments
+
+# More passes than this in one step mean that the scheduler we watch is not the one that steps.
+_MOST_BRANCHES = 4
+_KEEP_FIRST_FRAME = ("block_sparse", "rainfusion")
+
+
+@dataclass
+class _Loop:
+    """One sampling loop. Guidance branches are told apart by their order in a step."""
+
+    timesteps: Tensor
+    step: int = -1
+    branch: int = 0
+    method_state: dict[Any, Any] = field(default_factory=dict)
+
+
+class Passes:
+    setup: AttentionSetup
+    scheduler: Callable[[], Any] | None
+    warn: Callable[[str], None]
+
+    def __init__(self, transformer: Any, profile: Profile) -> None:
+        """Hooks into `transformer`, so there is one for each."""
+        self.profile = profile
+        self.layer: Layer | None = None  # whose attention over the grid comes next
+        self.grid: Grid | None = None
+        self.text_tokens = 0
+        self.context = AttentionContext()
+        self.all_visible = False  # whether the mask that the model builds hides nothing
+        self._loop: _Loop | None = None
+        blocks = [block for name in profile.blocks for block in transformer.get_submodule(name)]
+        self._layers = len(blocks)
+        for index, block in enumerate(blocks):
+            block.register_forward_pre_hook(Layer(self, index).enter)
+        if profile.padding_mask:
+            transformer.register_forward_pre_hook(self._drop_padding, with_kwargs=True, prepend=True)
+
+    def configure(
+        self, setup: AttentionSetup, scheduler: Callable[[], Any] | None, warn: Callable[[str], None]
+    ) -> None:
+        self.setup, self.scheduler, self.warn, self._loop = setup, scheduler, warn, None
+
+    def enter(self, transformer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.layer, self.grid, self.all_visible = None, None, False
+        # Dense attention can do without, which keeps a model that the user compiled whole in one graph.
+        if self.setup.method is not None or not torch.compiler.is_compiling():
+            self._read(transformer, args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _read(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        profile, method, arguments = self.profile, self.setup.method, named_arguments(transformer, args, kwargs)
+        self.grid = profile.grid(arguments, transformer.config)
+        if self.grid is None and method is not None:
+            raise UnsupportedError(
+                f"Attention method {method.name} needs tokens that form one grid, and this request adds others, such "
+                "as those of a reference picture of another size. Use attention 'dense'."
+            )
+        self.text_tokens = 0 if profile.text == "apart" else arguments["encoder_hidden_states"].shape[1]
+        self.all_visible = profile.padding_mask is not None and bool(arguments[profile.padding_mask].all())
+        self.context = self._locate(arguments["timestep"])
+        if method is not None and method.name in _KEEP_FIRST_FRAME and self.grid and self.grid[0] == 1:
+            self.warn(f"{method.name} attention sees all of the first frame, so in a picture it skips nothing.")
+        if method is not None and method.dense_steps and self.context.step is None:
+            self.warn("The transformer runs outside its pipeline's sampling loop, so no step is kept dense.")
+
+    def _locate(self, timestep: Tensor) -> AttentionContext:
+        scheduler = self.scheduler() if self.scheduler else None
+        if scheduler is not None and (place := place_in_loop(scheduler, timestep)) is not None:
+            # `set_timesteps` makes a new tensor, so this also notices a new request after an interrupted one.
+            if self._loop is None or self._loop.timesteps is not scheduler.timesteps:
+                self._loop = _Loop(scheduler.timesteps)
+            loop, (step, steps) = self._loop, place
+            loop.step, loop.branch = step, loop.branch + 1 if step == loop.step else 0
+            if loop.branch < _MOST_BRANCHES:
+                state = loop.method_state
+                return AttentionContext(step=step, steps=steps, layers=self._layers, branch=loop.branch, state=state)
+        return AttentionContext(layers=self._layers)
+
+    def _drop_padding(self, transformer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Besides the work that it saves, text without a mask suits the kernels that take none."""
+        if torch.compiler.is_compiling():
+            return None
+        arguments, mask = named_arguments(transformer, args, kwargs), str(self.profile.padding_mask)
+        used = arguments[mask].any(dim=0).nonzero()
+        length = int(used[-1]) + 1 if len(used) else 1
+        arguments |= {name: arguments[name][:, :length] for name in (mask, "encoder_hidden_states")}
+        by_position = tuple(arguments.values())[: len(args)]  # They stay there, as other hooks may expect.
+        return by_position, {name: arguments[name] for name in kwargs}
+
+
+class Layer(Opaque):
+    """One block's attention over the grid. Compiled blocks call it as an operator, and so share a graph."""
+
+    def __init__(self, passes: Passes, index: int) -> None:
+        super().__init__()
+        self.passes, self.index = passes, index
+
+    def enter(self, block: nn.Module, args: tuple[Any, ...]) -> None:
+        self.passes.layer = self
+
+    def compute(self, *tensors: Tensor) -> Tensor:
+        """Takes q, k and v, then the keys' boolean mask or their bias if there is one."""
+        (q, k, v), passes, setup = tensors[:3], self.passes, self.passes.setup
+        per_key = None if passes.all_visible or len(tensors) == 3 else tensors[3]
+        is_mask = per_key is not None and per_key.dtype == torch.bool
+        return parallel.attend(
+            q,
+            k,
+            v,
+            setup.method,
+            grid=passes.grid,
+            key_mask=per_key if is_mask else None,
+            key_bias=None if is_mask else per_key,
+            kernel=setup.kernel,
+            precision=setup.precision,
+            context=self._context(q.shape[1]),
+        )
+
+    def _context(self, tokens: int) -> AttentionContext:
+        passes, profile = self.passes, self.passes.profile
+        picture, text = math.prod(passes.grid or (0,)), passes.text_tokens
+        if not text or (profile.second_attention and tokens == picture):
+            return replace(passes.context, layer=self.index)
+        span = (0, text) if profile.text == "first" else (picture, picture + text)
+        return replace(passes.context, layer=self.index, text=span)
