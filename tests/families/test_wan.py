@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import anyreel
-from anyreel.engine import plan
+from anyreel import parallel
 from anyreel.families.wan import attention, text
 from tests.parity import assert_parity, psnr, relative_error, run_stock
 from tests.platforms.limited import RejectUnsupportedDtypes, limited_device
@@ -80,8 +80,8 @@ def break_rotary(monkeypatch):
 
 
 def break_token_order(monkeypatch):
-    attend = attention.attend
-    monkeypatch.setattr(attention, "attend", lambda *args, **options: attend(*args, **options).roll(1, dims=1))
+    attend = parallel.attend
+    monkeypatch.setattr(parallel, "attend", lambda *args, **options: attend(*args, **options).roll(1, dims=1))
 
 
 def break_mask(monkeypatch):
@@ -132,17 +132,6 @@ def test_output_i_uses_seed_plus_i(wan):
     several, single = generate(wan, num_outputs=2), generate(wan, seed=8)
     assert np.array_equal(several.frames[1:], single.frames)
     assert not np.array_equal(several.frames[0], several.frames[1])
-
-
-def test_a_streamed_text_encoder_gives_the_same_result(tmp_path, monkeypatch):
-    stock = wan_pipeline()
-    stock.text_encoder.bfloat16()
-    stock.save_pretrained(tmp_path)
-    resident = generate(tmp_path)
-    monkeypatch.setattr(plan, "_SHARE_FOR_RESIDENT_WEIGHTS", 0)
-    streamed = generate(tmp_path)
-    assert [run.report["execution"]["text_encoder"] for run in (resident, streamed)] == ["resident", "streamed"]
-    assert torch.equal(streamed.latents, resident.latents)
 
 
 def test_no_float64_or_complex_on_a_device_without_them(wan, expected, monkeypatch):

@@ -61,7 +61,8 @@ def _parser() -> argparse.ArgumentParser:
             description=f"{summary[0].upper()}{summary[1:]}.",
             usage=f"anyreel {name} {'[PROMPT] ' * takes_prompt}--model MODEL [options]",
             epilog="A flag beats the config file, which beats ANYREEL_<SETTING> in the environment, which beats the "
-            "model's default. Flags take dashes or underscores; set one nested option with --pipeline-options.NAME VALUE.",
+            "model's default. Flags take dashes or underscores, and "
+            "--pipeline-options.NAME VALUE sets one nested option.",
             allow_abbrev=False,
         )
         if takes_prompt:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from anyreel.settings import DEFAULT_FPS
 
 logger = logging.getLogger(__name__)
 
+_WORTH_TELLING = 60  # seconds
 # Carries out a plan somewhere, from the state of an earlier attempt if there is one.
 Run = Callable[[Plan, Caller, bytes | None], Outcome]
 
@@ -45,7 +47,10 @@ def deliver(
             plan, saved = take_up(journal, plan, resume)
         if plan.sources["seed"] == "random":
             logger.info("Seed: %d", plan.request.seed)
-        metadata = record(recorded_settings(plan.to_dict()))
+        described = plan.to_dict()
+        if (expected := described["memory"]["expected_seconds"]) and expected["total"] >= _WORTH_TELLING and not saved:
+            logger.info("Expected time: %s", timedelta(seconds=round(expected["total"])))
+        metadata = record(recorded_settings(described))
         store = held.enter_context(FrameStore(target, fps=plan.request.fps or DEFAULT_FPS, metadata=metadata))
         outcome = run(plan, _Delivery(store, journal, on_progress, cancel), saved)
         result = Result(store.frames(), outcome.latents, outcome.report)

@@ -1,40 +1,39 @@
 """Describes a request to the planner of parallel layouts."""
 
+from dataclasses import replace
+
 from anyreel.engine.hardware import Hardware
+from anyreel.engine.memory import room_for_blocks
 from anyreel.errors import UnsupportedError
-from anyreel.families.base import AttentionShape, Execution, Family
+from anyreel.families.base import AttentionShape, Execution, Family, Job
 from anyreel.kernels import select_kernel
 from anyreel.parallel import LayoutPlan, Topology, Workload, plan_layout
-from anyreel.settings import EngineSettings, Request
+from anyreel.settings import EngineSettings
 
 
 def choose_layout(
-    family: Family,
-    execution: Execution,
-    settings: EngineSettings,
-    request: Request,
-    hardware: Hardware,
-    *,
-    weight_bytes: int = 0,
-    room: int | None = None,
+    family: Family, execution: Execution, settings: EngineSettings, job: Job, hardware: Hardware
 ) -> LayoutPlan:
-    """`weight_bytes` are those of the denoiser's blocks, and `room` is what the fullest rank has for them."""
-    shape, work, obstacle = family.attention_shape(request), None, None
-    method = execution.speedups.attention.method
-    if shape is not None and family.splits_tokens:
-        work = Workload(
-            tokens=shape.tokens,
-            heads=shape.heads,
-            head_dim=shape.head_dim,
-            layers=shape.layers,
-            branches=family.branches(request),
-            method=method.name if method else None,
-            value_bytes=execution.dtype.itemsize,
-            weight_bytes=weight_bytes,
-        )
-        obstacle = _ring_obstacle(execution, shape) if hardware.size > 1 else None
     on_cpu = execution.device.torch_device.type == "cpu"
     topology = Topology(hardware.hosts, "cpu" if on_cpu else "nvlink" if hardware.fully_linked else "pcie")
+    shape, method = family.attention_shape(job.request), execution.speedups.attention.method
+    if hardware.size == 1 or shape is None or not family.splits_tokens:
+        return plan_layout(None, topology, settings.parallel)
+    work = Workload(
+        tokens=shape.tokens,
+        heads=shape.heads,
+        head_dim=shape.head_dim,
+        layers=shape.layers,
+        branches=family.branches(job.request),
+        method=method.name if method else None,
+        value_bytes=execution.dtype.itemsize,
+        weight_bytes=0,
+    )
+    obstacle = _ring_obstacle(execution, shape)
+    # The room left for weights depends on how the tokens are split, so the layout is chosen twice.
+    first = plan_layout(work, topology, settings.parallel, ring_obstacle=obstacle).layout
+    weight_bytes, room = room_for_blocks(family, execution, settings, replace(job, layout=first), hardware)
+    work = replace(work, weight_bytes=weight_bytes)
     return plan_layout(work, topology, settings.parallel, room=room, ring_obstacle=obstacle)
 
 

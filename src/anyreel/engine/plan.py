@@ -118,7 +118,8 @@ def plan_request(family: Family, execution: Execution, given: Given, hardware: H
     settings, hardware = given.parse(EngineSettings), hardware or Hardware.of(execution.device)
     trained, notes = family.trained_attention(), family.check(request)
     adapters = resolve_adapters(request.lora, checkpoint, family.denoisers(), settings.cache_dir)
-    parallel = choose_layout(family, execution, settings, request, hardware)
+    job = Job(request, adapters)
+    parallel = choose_layout(family, execution, settings, job, hardware)
     warnings = [
         *notes,
         *adapters.warnings,
@@ -140,7 +141,7 @@ def plan_request(family: Family, execution: Execution, given: Given, hardware: H
         "pipeline": checkpoint.pipeline_class,
         "family": family.name,
     }
-    job = Job(request, adapters, parallel.layout)
+    job = replace(job, layout=parallel.layout)
     memory = plan_memory(family, execution, settings, job, hardware)
     job, warnings = replace(job, placement=memory.placements[0]), [*warnings, *memory.warnings]
     weights = {name: part.fingerprint for name, part in checkpoint.components.items() if part.has_weights}

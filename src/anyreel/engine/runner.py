@@ -14,6 +14,7 @@ from anyreel.engine.plan import Plan
 from anyreel.errors import GenerationError
 from anyreel.families.base import Execution, Family, Sample, Stages
 from anyreel.optimize.placement import Placement
+from anyreel.optimize.rows import chunked_activations
 from anyreel.parallel import Team, working_together
 
 REPORT_VERSION = 1
@@ -43,7 +44,7 @@ class Runner:
 
         report: dict[str, Any] = {"version": REPORT_VERSION} | plan.to_dict()
         report["attention"]["ran"] = usage.summary()
-        report["memory"]["ran"] = placement.describe()
+        report["memory"] = plan.memory.describe(placement)
         report["parallel"]["sent_bytes"] = sent
         report |= {
             "outcomes": sample.outcomes,
@@ -64,7 +65,7 @@ class Runner:
                 with holding_to(device, plan.settings.memory_limit) as monitor.check_memory:
                     stages = self._load(plan, monitor)
                     # With TF32 on, float32 would not be exact.
-                    with device.inference_mode(), platforms.tf32(False):
+                    with device.inference_mode(), platforms.tf32(False), chunked_activations(job.placement.chunked):
                         return stages(job, monitor), job.placement
             except Exception as error:
                 if not platforms.is_out_of_memory(error) or error is monitor.callback_error:

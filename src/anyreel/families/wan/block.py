@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from anyreel.families.attention_setup import AttentionSetup
 from anyreel.families.wan.attention import CrossAttention, SelfAttention
 from anyreel.families.wan.passes import Passes
+from anyreel.families.wan.timing import DistinctTimesteps
 from anyreel.optimize.hooks import ensure_hook
 from anyreel.optimize.linears import Groups
 from anyreel.optimize.rows import by_rows
@@ -45,6 +46,7 @@ def fuse_linears(transformer: Any) -> Groups:
 def install(transformer: Any, setup: AttentionSetup, attention_dtype: torch.dtype | None = None) -> list[str]:
     """Change `transformer` in place, and list what was replaced. A second call replaces the first one's choices."""
     passes = ensure_hook(transformer, Passes)
+    ensure_hook(transformer.condition_embedder, DistinctTimesteps)
     for layer, block in enumerate(transformer.blocks):
         block.attn1.set_processor(SelfAttention(block.attn1, setup, passes, layer, attention_dtype))
         block.attn1.processor.gate = getattr(block, "to_gate_compress", None)

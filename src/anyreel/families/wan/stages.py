@@ -1,5 +1,6 @@
 """A Wan model at work: encode, denoise, decode."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -50,8 +51,12 @@ class WanStages:
         replaces_frame = self.family.variant.conditioning == "first_frame"
         pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255 * 2 - 1
         encoder = self.parts.encoder(job, monitor)
-        monitor.advance("encode", len(prompts), inputs)
-        latents = encoder(pixels, 1 if replaces_frame else request.num_frames)[None].to("cpu", torch.float32)
+        latents = encoder(
+            pixels,
+            1 if replaces_frame else request.num_frames,
+            job.placement.decoding,
+            on_progress=lambda share: monitor.advance("encode", len(prompts) + _short_of_one(share), inputs),
+        )[None].cpu()
         monitor.check_finite(latents, "the image's latents")
         monitor.advance("encode", inputs, inputs)
         if replaces_frame:
@@ -79,9 +84,25 @@ class WanStages:
     def _decode(self, latents: Tensor, job: Job, monitor: Monitor) -> None:
         decoder, length = self.parts.decoder(job, monitor), job.request.num_frames
         assert length is not None
-        monitor.advance("decode", 0, len(latents) * length)
+        total, worked = len(latents) * length, 0.0
+
+        # In strips, the frames all come at the end, so their count alone would say nothing for most of the time.
+        def working(output: int, share: float) -> None:
+            nonlocal worked
+            worked = max(worked, (output + _short_of_one(share)) * length)
+            monitor.advance("decode", float(worked), total)
+
+        monitor.advance("decode", 0, total)
         for output, video in enumerate(latents):
-            for index, picture in enumerate(decoder(decoder.denormalise(video))):
+            options = job.placement.decoding, self.execution.team, partial(working, output)
+            for index, picture in enumerate(decoder(decoder.denormalise(video), *options)):
                 monitor.check_finite(picture, f"decoded frame {index + 1}")
                 monitor.put_frame(output, index, to_pixels(picture * 0.5 + 0.5))
-                monitor.advance("decode", output * length + index + 1, len(latents) * length)
+                done = output * length + index + 1
+                monitor.advance("decode", max(done, int(worked)), total)
+                worked = max(worked, done)
+
+
+def _short_of_one(share: float) -> float:
+    """A stage is told to have ended only once."""
+    return min(float(share), 0.999)
