@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _SECONDS_BETWEEN_LINES = 10
 _LABELS = {logging.WARNING: Text("warning: ", "yellow"), logging.ERROR: Text("error: ", "bold red")}
-_UNITS = {"denoise": "steps", "decode": "frames", "encode": "prompts"}
+_UNITS = {"denoise": "steps", "decode": "frames", "encode": "inputs"}
 
 
 @cache

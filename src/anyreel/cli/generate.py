@@ -36,12 +36,15 @@ def run(arguments: argparse.Namespace) -> int:
     from anyreel.cli.one_run import generate_to
     from anyreel.cli.report_file import ReportFile
     from anyreel.generator import Generator
+    from anyreel.workers.torchrun import is_follower
 
+    if is_follower():
+        display.be_quiet()
     report_file = ReportFile(arguments.report, arguments.output, arguments.overwrite)
-    generator = Generator._from_given(given)
-    if prompts is not None:
-        from anyreel.cli.batch import run_batch
+    with Generator._from_given(given) as generator:
+        if prompts is not None:
+            from anyreel.cli.batch import run_batch
 
-        return run_batch(generator, prompts, arguments, report_file)
-    report_file.write(generate_to(generator, None, arguments.output, arguments).report)
+            return run_batch(generator, prompts, arguments, report_file)
+        report_file.write(generate_to(generator, None, arguments.output, arguments).report)
     return 0

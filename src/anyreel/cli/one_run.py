@@ -2,17 +2,27 @@
 
 import argparse
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 from anyreel.cli import display
+from anyreel.engine.progress import Event
 from anyreel.engine.result import Result
 from anyreel.errors import GenerationError, OutputError
 from anyreel.generator import Generator
 
 
-def generate_to(generator: Generator, prompt: str | None, output: str | Path, arguments: argparse.Namespace) -> Result:
+def generate_to(
+    generator: Generator,
+    prompt: str | None,
+    output: str | Path,
+    arguments: argparse.Namespace,
+    *,
+    cancel: Event | None = None,
+    show_progress: bool = True,
+) -> Result:
     try:
-        with display.showing_progress() as show:
+        with display.showing_progress() if show_progress else nullcontext() as show:
             result = generator.generate(
                 prompt,
                 output=output,
@@ -20,6 +30,7 @@ def generate_to(generator: Generator, prompt: str | None, output: str | Path, ar
                 overwrite=arguments.overwrite,
                 resume=arguments.resume,
                 on_progress=show,
+                cancel=cancel,
             )
     except OutputError as error:
         if error.result is None:
@@ -31,5 +42,6 @@ def generate_to(generator: Generator, prompt: str | None, output: str | Path, ar
         except (OutputError, OSError):
             raise GenerationError(str(error)) from error
         raise GenerationError(f"{error} The result was saved as {rescued[0]} instead.") from error
-    display.show_result(result.report, result.paths)
+    if result.paths:  # Under torchrun, only the first rank writes.
+        display.show_result(result.report, result.paths)
     return result

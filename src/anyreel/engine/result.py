@@ -14,7 +14,17 @@ from anyreel.media import OutputPlan, plan_output
 from anyreel.settings import DEFAULT_FPS
 
 # They say where things are on one machine, not what was made.
-_NOT_RECORDED = ("cache_dir", "device")
+_NOT_RECORDED = (
+    "cache_dir",
+    "device",
+    "offload",
+    "memory_limit",
+    "workers",
+    "replicas",
+    "parallel",
+    "executor",
+    "ray_address",
+)
 
 
 @dataclass(eq=False)
