@@ -1,0 +1,149 @@
+"""Tries sparse methods on the tensors of an exact run, which costs far less than a video for each."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyreel.attention import STA, AttentionContext, Method, attend, build_method
+from anyreel.attention.watching import Seen
+from anyreel.errors import AnyreelError
+from anyreel.platforms import is_out_of_memory, resolve_device
+
+# The first steps decide the layout, so they stay dense.
+DENSE_STEPS = 0.2
+_PHASES = (DENSE_STEPS, 0.5, 0.8)
+_WHOLE = 2**10 - 1  # a window that spans any axis
+_WINDOWS = (
+    *((frames, _WHOLE, _WHOLE) for frames in (1, 3, 5)),
+    *((_WHOLE, side, side) for side in (1, 3, 5)),
+    (3, 3, 3),
+    (3, 5, 5),
+)
+
+
+class Probe:
+    """A watcher of attention. It samples every layer at three steps, in the first guidance branch."""
+
+    def __init__(self, kernel: str) -> None:
+        self._kernel = kernel
+        self._calls = self._steps = 0
+        self._seen: set[tuple[int, int]] = set()
+        self._state: dict[Any, Any] = {}
+        self._dense_seconds: list[float] = []
+        self._choices: list[dict[str, Any]] = []
+        self._grid: tuple[int, ...] = ()
+        # By choice: its time over dense attention's in each call, and each head's error by step and layer.
+        self._ratios: defaultdict[int, list[float]] = defaultdict(list)
+        self._errors: defaultdict[int, dict[tuple[int, int], list[float]]] = defaultdict(dict)
+        self.seconds = 0.0  # that probing has added to the run
+
+    def __call__(self, seen: Seen) -> None:
+        self._calls += 1
+        step, steps, layer = seen.context.step, seen.context.steps, seen.context.layer
+        if step is None or steps is None or layer is None or (step, layer) in self._seen:
+            return
+        if step not in {math.floor(phase * steps) for phase in _PHASES}:
+            return
+        started = time.perf_counter()
+        self._seen.add((step, layer))
+        if not self._grid:
+            self._grid, self._steps = (1, *seen.grid)[-3:], steps
+            self._choices = list(_choices(self._grid))
+        context = replace(seen.context, state=self._state)
+        dense, dense_seconds = self._timed(seen, None, context)
+        self._dense_seconds.append(dense_seconds)
+        for index, choice in enumerate(self._choices):
+            if "refused" in choice:
+                continue
+            method = build_method(choice["method"], choice["options"] | {"dense_steps": 0, "dense_layers": 0})
+            try:
+                out, seconds = self._timed(seen, method, replace(context, branch=index))
+            except Exception as error:
+                if not (isinstance(error, AnyreelError) or is_out_of_memory(error)):
+                    raise
+                choice["refused"] = str(error)
+                continue
+            self._ratios[index].append(seconds / dense_seconds)
+            self._errors[index][step, layer] = _head_errors(out, dense)
+        self.seconds += time.perf_counter() - started
+
+    def _timed(self, seen: Seen, method: Method | None, context: AttentionContext) -> tuple[Tensor, float]:
+        synchronize: Callable[[], None] = resolve_device(seen.q.device).synchronize
+        synchronize()
+        started = time.perf_counter()
+        # Without a grid, dense attention does not come back to the watcher.
+        grid = None if method is None else seen.grid
+        options: dict[str, Any] = {"scale": seen.scale, "key_bias": seen.key_bias, "kernel": self._kernel}
+        out: Tensor = attend(seen.q, seen.k, seen.v, method, grid=grid, context=context, **options)
+        synchronize()
+        return out, time.perf_counter() - started
+
+    def profile(self, denoising_seconds: float) -> dict[str, Any] | None:
+        """JSON-able, or None if the model showed no attention on a grid. `denoising_seconds` leaves probing out.
+
+        Each choice gains `time`, the median of its time over that of dense attention on the same tensors, and
+        `errors`, the relative error by probed step, layer and head.
+        """
+        steps = sorted({step for step, _ in self._seen})
+        layers = range(1 + max((layer for _, layer in self._seen), default=0))
+        if not steps or self._seen != set(product(steps, layers)):
+            return None
+        for index, choice in enumerate(self._choices):
+            if "refused" not in choice:
+                errors = [[self._errors[index][step, layer] for layer in layers] for step in steps]
+                choice |= {"time": median(self._ratios[index]), "errors": errors}
+        share = min(0.95, self._calls * median(self._dense_seconds) / denoising_seconds)
+        return {"grid": self._grid, "steps": steps, "of_steps": self._steps, "share": share, "choices": self._choices}
+
+
+def _head_errors(out: Tensor, dense: Tensor) -> list[float]:
+    """A head at a time, so that no float32 copy of the whole output is made."""
+    norm = torch.linalg.vector_norm
+    pairs = ((ours.float(), exact.float()) for ours, exact in zip(out.unbind(2), dense.unbind(2), strict=True))
+    errors = torch.stack([norm(ours - exact) / norm(exact).clamp_min(1e-12) for ours, exact in pairs])
+    return [round(error, 4) for error in errors.nan_to_num(1.0, 1.0).tolist()]
+
+
+def _choices(grid: Sequence[int]) -> Iterator[dict[str, Any]]:
+    """The methods that suit stock weights, each from mild to bold, with blocks that suit the grid."""
+    tokens = math.prod(grid)
+    block = 2 ** max(3, min(7, int(math.log2(tokens)) - 6))
+    tile = _tile(grid, block)
+    clusters = {"query_clusters": max(2, min(300, tokens // 100)), "key_clusters": max(4, min(1000, tokens // 30))}
+    frames = max(1, grid[0] // 10)
+    chunks = [[frames, None, None], [None, *tile[1:]], [2 * side for side in tile]]
+    sparsities = (0.4, 0.6, 0.8)
+    lines: dict[str, list[dict[str, Any]]] = {
+        "vsa_h3": [{"tile": tile, "sparsity": sparsity} for sparsity in sparsities],
+        "rainfusion": [{"block": block, "sparsity": sparsity} for sparsity in sparsities],
+        "block_sparse": [{"block": block, "sparsity": sparsity} for sparsity in sparsities],
+        "svg2": [clusters | {"mass": mass} for mass in (0.97, 0.9)],
+        "bsa": [{"tile": tile, "keep_queries": 1.0, "mass": mass} for mass in (0.97, 0.9)],
+        "vmoba": [{"chunks": chunks, "threshold": threshold} for threshold in (0.5, 0.25)] if grid[0] > 1 else [],
+        STA.name: [{"tile": tile, "window": window} for window in _windows(tile_counts(grid, tile))],
+    }
+    return ({"method": method, "options": options} for method, line in lines.items() for options in line)
+
+
+def _tile(grid: Sequence[int], tokens: int) -> list[int]:
+    tile = [1, 1, 1]
+    while math.prod(tile) < tokens:
+        tile[max((2, 1, 0), key=lambda axis: grid[axis] / tile[axis])] *= 2
+    return tile
+
+
+def tile_counts(grid: Sequence[int], tile: Sequence[int]) -> list[int]:
+    return [-(-size // side) for size, side in zip(grid, tile, strict=True)]
+
+
+def _windows(counts: Sequence[int]) -> list[list[int]]:
+    cropped = dict.fromkeys(tuple(map(min, window, counts)) for window in _WINDOWS)
+    return [list(window) for window in cropped if window != tuple(counts)]
