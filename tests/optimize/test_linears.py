@@ -8,11 +8,12 @@ from transformers import CLIPTextConfig, CLIPTextModelWithProjection, UMT5Config
 
 from anyreel import UnsupportedError, platforms
 from anyreel.checkpoints import load_model, load_pipeline, open_checkpoint
+from anyreel.kernels.linear.build import build_linear
 from anyreel.kernels.linear.frozen import FrozenLinear
 from anyreel.kernels.linear.int4 import Int4Linear
-from anyreel.optimize import linears
-from anyreel.optimize.float16 import widen_linears
-from anyreel.optimize.linears import block_linears, describe_linears, load_with_linears, replace_group
+from anyreel.optimize.linears import block_linears, describe_linears, replace_group
+from anyreel.optimize.offload import preparing
+from anyreel.optimize.offload.loading import load_blocks
 from benchmarks import linear as benchmark
 from tests.checkpoints.tiny import save_wan
 
@@ -41,6 +42,12 @@ def checkpoint(tmp_path_factory):
     return open_checkpoint(str(folder))
 
 
+def load(component, on_progress=lambda *_: None, **options):
+    model, blocks = load_blocks(component, device=cpu(), warn=pytest.fail, **options)
+    blocks.place(None, on_progress)
+    return model
+
+
 def stock(component):
     return load_model(component, dtype=torch.float32, device=torch.device("cpu"))
 
@@ -61,9 +68,8 @@ def fused(model):
 @pytest.mark.parametrize(("quantize", "least", "most"), [(None, 0, 1e-5), ("int8", 1e-4, 0.01), ("int4", 0.005, 0.1)])
 def test_a_fused_model_gives_the_stock_output(checkpoint, quantize, least, most):
     component, progress = checkpoint.components["transformer"], []
-    model = load_with_linears(
+    model = load(
         component,
-        device=cpu(),
         dtype=torch.float32,
         quantize=quantize,
         groups=fused,
@@ -76,34 +82,31 @@ def test_a_fused_model_gives_the_stock_output(checkpoint, quantize, least, most)
     assert progress[-1][0] == progress[-1][1]
 
 
-def test_only_one_group_is_held_at_full_precision(checkpoint, monkeypatch):
-    originals, held = [], []
+def test_only_one_layer_is_held_at_full_precision(checkpoint, monkeypatch):
+    originals, alive = [], []
 
-    def watched(model, name, sources, *rest):
-        originals.extend(weakref.ref(model.get_submodule(source).weight.untyped_storage()) for source in sources)
-        loaded = sum(not weight.is_meta for weight in model.parameters() if weight.ndim == 2)
-        held.append((sum(ref() is not None for ref in originals), loaded, len(sources)))
-        replace_group(model, name, sources, *rest)
+    def watched(weight, *rest, **options):
+        originals.append(weakref.ref(weight.untyped_storage()))
+        alive.append(sum(ref() is not None for ref in originals))
+        return build_linear(weight, *rest, **options)
 
-    monkeypatch.setattr(linears, "replace_group", watched)
-    component = checkpoint.components["transformer"]
-    load_with_linears(component, device=cpu(), dtype=torch.float32, quantize="int8", groups=fused)
-    assert len(held) == 14
-    assert all(alive == loaded == needed for alive, loaded, needed in held)
+    monkeypatch.setattr(preparing, "build_linear", watched)
+    monkeypatch.setenv("ANYREEL_CACHE_LIMIT", "0")
+    load(checkpoint.components["transformer"], dtype=torch.float32, quantize="int8", groups=fused)
+    assert alive == [1] * 14
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
-def test_float16_can_be_widened_afterwards(checkpoint, quantize):
+def test_float16_can_be_widened(checkpoint, quantize):
     component = checkpoint.components["transformer"]
-    model = load_with_linears(component, device=cpu(), dtype=torch.float16, quantize=quantize)
-    widen_linears(model)
+    model = load(component, dtype=torch.float16, quantize=quantize, widen=True)
     x = torch.randn(5, 64, generator=torch.Generator().manual_seed(0)) * 1e6
     assert error(model.blocks[0].ffn(x), stock(component).blocks[0].ffn(x)) < (0.2 if quantize == "int4" else 0.02)
 
 
 def test_the_text_encoder_is_quantized_around_a_mapped_table(checkpoint):
     component = checkpoint.components["text_encoder"]
-    model = load_with_linears(component, device=cpu(), dtype=torch.bfloat16, quantize="int8", mapped=["shared"])
+    model = load(component, dtype=torch.bfloat16, quantize="int8", mapped=["shared"])
     table, ids = model.encoder.embed_tokens.weight, torch.arange(9)[None]
     assert table.dtype == torch.float32
     assert table.untyped_storage().nbytes() == max(component.weight_files.values())
@@ -117,7 +120,7 @@ def test_a_pipeline_is_quantized_while_it_loads(checkpoint):
     def quantized(component):
         if component.name == "vae":
             return None
-        return load_with_linears(component, device=cpu(), dtype=torch.float32, quantize="int8")
+        return load(component, dtype=torch.float32, quantize="int8")
 
     pipeline = load_pipeline(checkpoint, dtype=torch.float32, vae_dtype=torch.float32, load_instead=quantized)
     assert isinstance(pipeline.transformer.blocks[1].attn1.to_out[0], FrozenLinear)

@@ -1,17 +1,15 @@
-"""Loads a model with its linear layers fused, pre-packed or quantized as they are read."""
+"""Chooses a model's large linear layers, and replaces them with fused, pre-packed or quantized ones."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from anyreel.checkpoints import Component, load_model
-from anyreel.checkpoints.source import Progress
 from anyreel.errors import UnsupportedError
-from anyreel.kernels.linear.build import PLAIN, build_linear, plan_linears
+from anyreel.kernels.linear.build import PLAIN, build_linear
 from anyreel.kernels.linear.exact import OnednnLinear
 from anyreel.kernels.linear.frozen import FrozenLinear
 from anyreel.platforms import Device
@@ -46,36 +44,6 @@ def is_large_linear(tensor: str, shape: Sequence[int]) -> bool:
     """Whether `block_linears` would take the layer, judged from a stored tensor of a block."""
     is_matrix = tensor.endswith(".weight") and len(shape) == 2
     return is_matrix and min(shape) >= _LEAST_FEATURES and not _SENSITIVE.search(tensor.removesuffix(".weight"))
-
-
-def load_with_linears(
-    component: Component,
-    *,
-    device: Device,
-    dtype: torch.dtype,
-    quantize: str | None,
-    groups: Callable[[nn.Module], Groups] = block_linears,
-    mapped: Sequence[str] = (),
-    on_progress: Progress | None = None,
-) -> nn.Module:
-    """`load_model`, holding only one group's original weights at a time. `groups` is given the empty model."""
-    plan_linears(device, dtype, quantize)
-
-    def convert(model: nn.Module, read: Callable[[str], None]) -> None:
-        for name, sources in groups(model).items():
-            for source in sources:
-                read(source)
-            replace_group(model, name, sources, device, quantize)
-
-    return load_model(
-        component,
-        dtype=dtype,
-        device=device.torch_device,
-        float64=device.supports.float64,
-        mapped=mapped,
-        convert=convert,
-        on_progress=on_progress,
-    )
 
 
 def replace_group(model: nn.Module, name: str, sources: Sequence[str], device: Device, quantize: str | None) -> None:

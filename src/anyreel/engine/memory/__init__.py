@@ -2,5 +2,6 @@
 
 from anyreel.engine.memory.limit import holding_to
 from anyreel.engine.memory.planner import MemoryPlan, plan_memory, room_for_blocks
+from anyreel.engine.memory.speed import measuring_afresh
 
-__all__ = ["MemoryPlan", "holding_to", "plan_memory", "room_for_blocks"]
+__all__ = ["MemoryPlan", "holding_to", "measuring_afresh", "plan_memory", "room_for_blocks"]

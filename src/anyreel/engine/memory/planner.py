@@ -1,7 +1,6 @@
 """Chooses the fastest placement that fits, and says what the run will take."""
 
-import socket
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,14 +10,12 @@ from anyreel.engine.memory.budget import Budget
 from anyreel.engine.memory.choices import Choice, choices, footprint_of
 from anyreel.engine.memory.peaks import Peak, is_cached, source_of, stage_peaks
 from anyreel.engine.memory.refusal import Trial, gigabytes, refusal
-from anyreel.engine.memory.speed import Speed, known_speed, measure_speed
+from anyreel.engine.memory.speed import Speed, find_speed
 from anyreel.families.base import Execution, Family, Job
 from anyreel.families.footprint import Footprint
 from anyreel.optimize.placement import Placement
 from anyreel.settings import EngineSettings
 
-# From here on, in operations, a run on a CPU is long enough for the measurement to cost nothing.
-_WORTH_MEASURING = 2e13
 # A retry that frees less than this is tried only if nothing frees more.
 _REAL_SAVING = 0.9
 _DAY = 24 * 3600
@@ -80,7 +77,8 @@ def plan_memory(
     chosen = fitting[0]
     placement = chosen.placement
 
-    speed = _speed(execution, hardware, footprint, placement)
+    stages = footprint.stages(placement)
+    speed = find_speed(execution, hardware, sum(sum(vars(stage.work).values()) for stage in stages))
     seconds = None if speed is None else _seconds(footprint, placement, job, speed)
     if seconds is not None and seconds["total"] > _DAY:
         days = seconds["total"] / _DAY
@@ -88,7 +86,7 @@ def plan_memory(
     facts = {
         "download_bytes": family.checkpoint.download_bytes + job.adapters.download_bytes,
         "cache_bytes": sum(model.flat for model in footprint.models.values() if is_cached(model, placement, job)),
-        "scratch_bytes": max(stage.scratch for stage in footprint.stages(placement)),
+        "scratch_bytes": max(stage.scratch for stage in stages),
         "expected_seconds": seconds,
         "notes": [*footprint.notes, *_time_notes(execution)],
     }
@@ -128,8 +126,8 @@ def _advice(trial: Trial, placement: Placement) -> list[str]:
     advice = []
     if not placement.decoding.exact:
         advice.append(
-            f"To fit in memory, the decoder takes {placement.decoding.describe()}, which changes the pictures a little. "
-            "Set decoder to full to be refused instead."
+            f"To fit in memory, the decoder takes {placement.decoding.describe()}, which changes the pictures a "
+            "little. Set decoder to full to be refused instead."
         )
     if placement.offload == "host" and trial.budget.unified:
         advice.append(f"{trial.budget.name} draws on host memory, so offload host frees nothing. Use offload disk.")
@@ -144,24 +142,12 @@ def _advice(trial: Trial, placement: Placement) -> list[str]:
     return advice
 
 
-def _speed(execution: Execution, hardware: Hardware, footprint: Footprint, placement: Placement) -> Speed | None:
-    rank = hardware.ranks[0]
-    if (rank.host, rank.name) != (socket.gethostname(), execution.device.name):
-        return None  # The ranks are on another machine.
-    if speed := known_speed(execution, rank.threads):
-        return speed
-    # A process that only directs others should not open a context on one of their accelerators.
-    is_ours = hardware.size == 1 or execution.device.torch_device.type == "cpu"
-    operations = sum(sum(vars(stage.work).values()) for stage in footprint.stages(placement))
-    return measure_speed(execution, rank.threads) if is_ours and operations >= _WORTH_MEASURING else None
-
-
 def _seconds(footprint: Footprint, placement: Placement, job: Job, speed: Speed) -> dict[str, float]:
-    seconds: Counter[str] = Counter()
+    seconds: defaultdict[str, float] = defaultdict(float)
     for stage in footprint.stages(placement):
         model = footprint.models[stage.model]
         streamed = 0 if source_of(model, placement, job) == "device" else model.flat * stage.passes
-        seconds[stage.name] += speed.seconds(stage.work, streamed)  # type: ignore[assignment]
+        seconds[stage.name] += speed.seconds(stage.work, streamed)
     return {**seconds, "total": sum(seconds.values())}
 
 

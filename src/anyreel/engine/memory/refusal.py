@@ -66,8 +66,8 @@ def refusal(trial: Trial, unlimited: Budget) -> UnsupportedError:
         remedies.insert(0, f"memory_limit {math.ceil(least / 1e8) / 10:g}GB")
     advice = "".join(f"\n  {remedy}" for remedy in remedies)
     return UnsupportedError(
-        f"{trial.family.checkpoint.name}{size and f' at {size}'} does not fit. At the least it needs {need} to {stage}, "
-        f"and {have}. "
+        f"{trial.family.checkpoint.name}{size and f' at {size}'} does not fit. At the least it needs {need} "
+        f"to {stage}, and {have}. "
         + (f"Any one of these would fit:{advice}" if advice else "Use a smaller model, or a device with more memory.")
     )
 

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import math
+import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ from torch.nn import functional as F
 
 from anyreel import platforms
 from anyreel.attention import attend
+from anyreel.engine.hardware import Hardware
 from anyreel.errors import OutputError
 from anyreel.families.base import Execution
 from anyreel.families.footprint import Work
@@ -26,6 +29,9 @@ _GOOD_FOR_SECONDS = 30 * 24 * 3600
 _SECONDS_EACH = 0.25
 # Norms, activations and copies between the large products. Measured on Wan's blocks and decoder.
 _OVERHEAD = 1.2
+# From so many operations on, a run on a CPU is long enough for the measurement to cost nothing.
+_WORTH_MEASURING = 2e13
+_afresh = ContextVar("afresh", default=False)
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,31 @@ class Speed:
         return max(products * _OVERHEAD, streamed_bytes / self.copying)
 
 
-def known_speed(execution: Execution, threads: int) -> Speed | None:
+@contextmanager
+def measuring_afresh() -> Iterator[None]:
+    """Plans made inside measure the device, however short the job and whatever was measured before."""
+    token = _afresh.set(True)
+    try:
+        yield
+    finally:
+        _afresh.reset(token)
+
+
+def find_speed(execution: Execution, hardware: Hardware, operations: float) -> Speed | None:
+    """For a job of so many operations. None if it is not known, and measuring is impossible or not worth its time."""
+    rank = hardware.ranks[0]
+    if (rank.host, rank.name) != (socket.gethostname(), execution.device.name):
+        return None  # The ranks are on another machine.
+    if _afresh.get():
+        return _measure(execution, rank.threads)
+    if speed := _known(execution, rank.threads):
+        return speed
+    # A process that only directs others should not open a context on one of their accelerators.
+    is_ours = hardware.size == 1 or execution.device.torch_device.type == "cpu"
+    return _measure(execution, rank.threads) if is_ours and operations >= _WORTH_MEASURING else None
+
+
+def _known(execution: Execution, threads: int) -> Speed | None:
     """The last measurement for these settings, unless it is old or unreadable."""
     with suppress(OSError, ValueError, TypeError):
         file = _file(execution, threads)
@@ -54,7 +84,7 @@ def known_speed(execution: Execution, threads: int) -> Speed | None:
     return None
 
 
-def measure_speed(execution: Execution, threads: int) -> Speed:
+def _measure(execution: Execution, threads: int) -> Speed:
     """Takes a second or two. `threads` is how many a rank has, on a CPU."""
     from anyreel.media import write_text_atomically
 

@@ -13,9 +13,8 @@ import torch
 from anyreel.checkpoints import Component
 from anyreel.checkpoints.classes import component_class
 from anyreel.families.base import Execution, Family, Job
-from anyreel.families.denoisers import is_denoiser
+from anyreel.families.denoisers import is_denoiser, is_text_encoder
 from anyreel.families.footprint import Footprint, ModelSize, Stage, Work, count_weights, tokenizer_bytes
-from anyreel.families.generic.offloading import has_movable_blocks
 from anyreel.families.generic.sizes import grid_tokens, size_rules
 from anyreel.optimize.decoding import Decoding
 from anyreel.optimize.placement import Placement
@@ -31,11 +30,10 @@ _COPIES_OF_PICTURES = 4  # in float32, on their way from the autoencoder to byte
 _VIDEO_FRAMES_AT_ONCE = 17  # Most video autoencoders decode a few latent frames at a time.
 _IMAGE_TILES, _VIDEO_TILE = (64, 32), 32
 _DENOISERS = "denoisers"
+_CHUNKING = ("FluxTransformer2DModel", "HunyuanVideoTransformer3DModel")
 
 
 class PipelineFootprint(Footprint):
-    chunks = False
-
     def __init__(self, family: Family, execution: Execution, job: Job) -> None:
         self._family, self._execution, self._job = family, execution, job
         components = job.adapters.apply_to(family.checkpoint).components
@@ -53,6 +51,7 @@ class PipelineFootprint(Footprint):
         # A ControlNet and its denoiser take turns within each step, so they are placed together.
         self.models[_DENOISERS] = _together([self._size(component) for component in self._denoisers])
         self.host = sum(tokenizer_bytes(c) for name, c in components.items() if "tokenizer" in name)
+        self.chunks = self._main is not None and self._main.class_name in _CHUNKING
         self.is_rough = self._shape is None or self._request.num_frames is not None
         self.notes = tuple(self._notes())
 
@@ -64,12 +63,14 @@ class PipelineFootprint(Footprint):
         return [Decoding(), *(Decoding(tile=tile) for tile in tiles if tile < longest)]
 
     def stages(self, placement: Placement) -> list[Stage]:
-        encoders = [name for name in self._weighty if name.startswith("text_encoder")]
+        encoders = [name for name in self._weighty if is_text_encoder(name)]
         stages = [*map(self._encode, encoders), self._denoise()]
         return stages if self._vae is None else [*stages, self._decode(self._vae, placement.decoding)]
 
     def _notes(self) -> list[str]:
-        notes = ["This pipeline has no chunked activations, and no decoding in exact strips."]
+        notes = [
+            f"This pipeline has no {'' if self.chunks else 'chunked activations and no '}decoding in exact strips."
+        ]
         if self.is_rough:
             notes.append("Its weights are counted exactly, but its working memory and time are rough estimates.")
         if self._vae is not None and not self._has_tiles():
@@ -88,11 +89,12 @@ class PipelineFootprint(Footprint):
 
     def _size(self, component: Component) -> ModelSize:
         execution = self._execution
-        if has_movable_blocks(component):
-            role = "denoiser" if is_denoiser(component.name) else "text"
-            return ModelSize.of(role, component, execution, execution.dtype, stays=True)  # type: ignore[arg-type]
         if component.config.get("quantization_config"):
             return ModelSize("whole", component.stored_bytes, stays=True)
+        if is_denoiser(component.name):
+            return ModelSize.of("denoiser", component, execution, execution.dtype, stays=True)
+        if is_text_encoder(component.name):
+            return ModelSize.of("text", component, execution, execution.dtype, stays=True)
         dtype = execution.vae_dtype if component.is_autoencoder else execution.dtype
         return ModelSize("whole", component.parameter_count * dtype.itemsize, stays=True)
 

@@ -1,0 +1,93 @@
+"""`anyreel plan`: what a run would take, as text or JSON. Reads configs and headers, and no weights."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from anyreel.cli.packages import import_torch
+from anyreel.config import gather
+from anyreel.settings import EngineSettings, Request
+
+_OFFLOADS = {
+    "none": "everything stays on the device",
+    "components": "text encoders are read a layer at a time",
+    "host": "blocks are streamed from host memory",
+    "disk": "blocks are streamed from disk",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    given = gather(arguments.config, arguments.given)
+    given.parse(EngineSettings)
+    given.parse(Request)
+
+    import_torch()
+    from anyreel.engine.memory import measuring_afresh
+    from anyreel.generator import Generator
+
+    with Generator._from_given(given) as generator, measuring_afresh():
+        plan = generator.plan()
+    print(json.dumps(plan, indent=2) if arguments.json else render(plan))
+    return 0
+
+
+def render(plan: dict[str, Any]) -> str:
+    memory = plan["memory"]
+    sections = [_table(list(_summary(plan)), "<<"), _table(list(_stages(memory)), "<>>>>")]
+    for title, lines in (("Notes", memory["notes"]), ("Warnings", plan["warnings"])):
+        if lines:
+            sections.append("\n".join([title, *(f"  {line}" for line in lines)]))
+    return "\n\n".join(sections)
+
+
+def _summary(plan: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    memory, execution = plan["memory"], plan["execution"]
+    values = {name: entry["value"] for name, entry in plan["settings"].items()}
+    size = "×".join(str(values[name]) for name in ("width", "height", "num_frames") if name in values)
+    steps = f"{values['num_inference_steps']} steps" if "num_inference_steps" in values else ""
+    quantized = "" if values.get("quantize", "none") == "none" else f", {values['quantize']} weights"
+    placement = memory["placement"]
+    released = "; one model at a time" if placement["between_stages"] == "released" else ""
+    yield "Model", f"{plan['model']['name']} ({plan['model']['pipeline']})"
+    yield "Request", ", ".join(filter(None, (size, steps))) or "the model's defaults"
+    yield "Device", f"{execution['device']}, {execution['dtype']}{quantized}"
+    yield "Offload", f"{placement['offload']}: {_OFFLOADS[placement['offload']]}{released}"
+    yield "Activations", "chunked" if placement["chunked_activations"] else "at full speed"
+    yield "Decoding", placement["decoding"]
+    yield "Download", _gb(memory["download_bytes"]) if memory["download_bytes"] else "nothing"
+    for label, name in (("Weight cache", "cache_bytes"), ("Temporary files", "scratch_bytes")):
+        if memory[name]:
+            yield label, _gb(memory[name])
+
+
+def _stages(memory: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    columns = {"Memory": "device_bytes"}
+    if not memory["unified"]:
+        columns = {"Device": "device_bytes", "Host": "host_bytes", "Pinned": "pinned_bytes"}
+    seconds = memory["expected_seconds"] or {}
+    yield "Stage", *columns, "Time"
+    for name, sizes in (memory["stages"] | {"whole run": memory["peak"]}).items():
+        time = seconds.get(name, seconds.get("total"))
+        yield name, *(_gb(sizes[key]) for key in columns.values()), "unknown" if time is None else _duration(time)
+    yield "available", *(_gb(memory["budget"][key]) for key in columns.values() if key in memory["budget"])
+
+
+def _table(rows: list[Any], alignments: str) -> str:
+    widths = [max(len(row[index]) for row in rows if index < len(row)) for index in range(len(rows[0]))]
+    lines = ("  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, alignments, widths, strict=False)) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:,.2f} GB"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
