@@ -1,18 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-NATIVE_PACKAGES := $(shell cat tests/native/debian-packages.txt)
+SYSTEM_PACKAGES := $(shell cat tests/debian-packages.txt)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench native-tools
+.PHONY: demo test lint bench system-tools
 
 demo: $(INSTALLED)
 	$(BIN)/anyreel generate "a red circle moving left" --model demo -o out/demo.mp4 --overwrite
 
-# Threads that spin while they wait make the tests several times slower on a busy machine.
-test: lint native-tools
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q
+# Threads that spin while they wait make the tests several times slower on a busy machine. Tests of one file share
+# models and processes, so they stay together.
+test: lint system-tools
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -30,9 +31,9 @@ $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc -t
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]" -C cmake.define.ANYREEL_REQUIRE_KERNELS=ON
 	touch $@
 
-# The cross compiler and emulators that test other CPUs' code. Without them, those tests are skipped.
-native-tools:
-	@if command -v apt-get >/dev/null && ! dpkg -s $(NATIVE_PACKAGES) >/dev/null 2>&1; then \
-		if [ "$$(id -u)" = 0 ]; then apt-get update -qq && apt-get install -qq -y --no-install-recommends $(NATIVE_PACKAGES); \
-		else echo "To test every instruction set: sudo apt-get install $(NATIVE_PACKAGES)"; fi; \
+# A cross compiler and emulators, a browser, and network namespaces. Tests that lack their tool are skipped.
+system-tools:
+	@if command -v apt-get >/dev/null && ! dpkg -s $(SYSTEM_PACKAGES) >/dev/null 2>&1; then \
+		if [ "$$(id -u)" = 0 ]; then apt-get update -qq && apt-get install -qq -y --no-install-recommends $(SYSTEM_PACKAGES); \
+		else echo "To run every test: sudo apt-get install $(SYSTEM_PACKAGES)"; fi; \
 	fi

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import diffusers
 import numpy as np
@@ -12,8 +13,6 @@ from transformers import AutoTokenizer, UMT5EncoderModel
 
 import anyreel
 from anyreel.checkpoints import open_checkpoint
-from anyreel.engine.progress import RunMonitor
-from anyreel.families.loading import LoadProgress
 from anyreel.families.wan.text import TextEncoder
 from anyreel.kernels import KernelChoice
 from benchmarks.checkpoint import Shape, build
@@ -37,8 +36,9 @@ def text(dtype: torch.dtype, rounds: int) -> Comparison:
         folder = Path(scratch, "wan")
         build(folder, shape)
         execution = anyreel.Generator(folder, device="cpu", dtype=dtype)._execution
-        checkpoint, monitor = open_checkpoint(folder), RunMonitor(execution.device, None, None)
-        encoder = TextEncoder(checkpoint, execution, LoadProgress(checkpoint, ["text_encoder"], monitor))
+        components = open_checkpoint(folder).components
+        encoder = TextEncoder(components["text_encoder"], components["tokenizer"], execution, print)
+        encoder.blocks.place(None, lambda *_: None)
         pipeline = diffusers.WanPipeline(
             tokenizer=AutoTokenizer.from_pretrained(folder / "tokenizer"),
             text_encoder=UMT5EncoderModel.from_pretrained(folder / "text_encoder", dtype=dtype),
@@ -48,7 +48,7 @@ def text(dtype: torch.dtype, rounds: int) -> Comparison:
 
         def ours() -> torch.Tensor:
             encoder._encode.cache_clear()
-            return encoder(_PROMPT, 512, monitor)
+            return encoder(_PROMPT, 512, SimpleNamespace(warn=print))
 
         def stock() -> torch.Tensor:
             return pipeline.encode_prompt(_PROMPT, do_classifier_free_guidance=False, max_sequence_length=512)[0]

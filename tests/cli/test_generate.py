@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -88,10 +89,10 @@ def test_a_prompt_file_loads_once_survives_a_failure_and_resumes(generate, monke
     words = ["--prompt-file", "prompts.txt", "-o", "out/clip.mp4", "--report", "run.json"]
     run, reports = Runner.run, []
 
-    def failing_on_kites(runner, plan, monitor):
+    def failing_on_kites(runner, plan, *args):
         if "kite" in plan.request.prompt:
             raise anyreel.GenerationError("No wind.")
-        result = run(runner, plan, monitor)
+        result = run(runner, plan, *args)
         reports.append(result.report)
         return result
 
@@ -147,6 +148,7 @@ def test_a_video_that_cannot_be_written_in_the_end_is_saved_elsewhere(generate, 
     run = Runner.run
 
     def blocking_the_folder(*args):
+        shutil.rmtree("out")
         Path("out").write_text("a file where the folder should be")
         return run(*args)
 
@@ -159,7 +161,7 @@ def test_a_video_that_cannot_be_written_in_the_end_is_saved_elsewhere(generate, 
 
 
 def test_a_failed_run_exits_1(generate, monkeypatch):
-    monkeypatch.setattr("anyreel.engine.runner._BLACK", 255)
+    monkeypatch.setattr("anyreel.engine.monitor._BLACK", 255)
     code, out, err = generate("a fox", "-o", "fox.mp4")
     assert (code, out) == (1, "")
     assert "entirely black" in err

@@ -30,6 +30,10 @@ def generate(folder, prompt=PROMPT, **settings):
         return made.generate(prompt)
 
 
+def loaded(generator, *names):
+    return [generator._runner._stages.parts._loaded[name].model for name in names]
+
+
 @pytest.mark.parametrize("kernel", ["auto", "cpp", "portable", "sdpa"])
 def test_parity_with_the_stock_pipeline(wan, expected, kernel):
     result = generate(wan, attention_kernel=kernel)
@@ -118,10 +122,15 @@ def test_parity_when_tokens_go_through_in_chunks(wan, expected, monkeypatch):
 def test_text_is_encoded_and_projected_once_and_guidance_off_makes_one_pass(wan):
     generator = anyreel.Generator(wan, device="cpu", **WAN_REQUEST)
     generator.generate("a kite")
-    stages, encoded, projected, passes = generator._runner._stages, [], [], []
-    stages.text_encoder.model.register_forward_hook(lambda _, __, output: encoded.append(output[0].shape[1]))
-    stages.transformer.blocks[0].attn2.norm_k.register_forward_hook(lambda _, __, keys: projected.append(keys.shape[1]))
-    stages.transformer.register_forward_hook(lambda *_: passes.append(1))
+    (text_encoder, transformer), encoded, projected, passes = (
+        loaded(generator, "text_encoder", "transformer"),
+        [],
+        [],
+        [],
+    )
+    text_encoder.model.register_forward_hook(lambda _, __, output: encoded.append(output[0].shape[1]))
+    transformer.blocks[0].attn2.norm_k.register_forward_hook(lambda _, __, keys: projected.append(keys.shape[1]))
+    transformer.register_forward_hook(lambda *_: passes.append(1))
     generator.generate("a red fox")
     assert (encoded, projected, len(passes)) == ([4], [4 + 1, 1 + 1], 6)
     generator.generate("a red fox", guidance_scale=1)
@@ -138,7 +147,7 @@ def test_no_float64_or_complex_on_a_device_without_them(wan, expected, monkeypat
     device = limited_device(monkeypatch, float64=False, complex=False)
     with anyreel.Generator(wan, dtype="float32", seed=7, **WAN_REQUEST) as generator:
         generator.generate(PROMPT)
-        transformer = generator._runner._stages.transformer
+        (transformer,) = loaded(generator, "transformer")
         forward = transformer.forward
 
         def guarded(*args, **kwargs):

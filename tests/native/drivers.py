@@ -28,7 +28,7 @@ def require(*programs):
     """Skip the test where a program is missing, except in CI."""
     if missing := [program for program in programs if not shutil.which(program)]:
         stop = pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip
-        stop(f"needs {', '.join(missing)}: install the packages in tests/native/debian-packages.txt")
+        stop(f"needs {', '.join(missing)}: install the packages in tests/debian-packages.txt")
 
 
 def run(*command, **options):
