@@ -22,7 +22,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	$(BIN)/pip install -q -c constraints.txt openvino
+	$(BIN)/pip install -q -c constraints.txt nncf openvino
 	$(BIN)/python -m benchmarks
 
 # Here a C++ core that does not compile is an error; in a user's install it is a notice.

@@ -70,10 +70,16 @@ def _openvino(model: WanTransformer3DModel, inputs: Inputs, few: Inputs) -> Cont
     return Contender("OpenVINO", run, warm_up=lambda: None)
 
 
+def _openvino_int8(model: WanTransformer3DModel, inputs: Inputs, few: Inputs) -> Contender:
+    run = compile_openvino(copy.deepcopy(_Block(model)).float(), few, inputs, inputs[0].dtype, int8=True)
+    return Contender("OpenVINO int8", run, warm_up=lambda: None, tolerance=VARIANTS["int8"][2])
+
+
 PEERS: dict[str, Callable[[WanTransformer3DModel, Inputs, Inputs], Contender]] = {
     "diffusers": _diffusers,
     "compile": _compiled,
     "openvino": _openvino,
+    "openvino-int8": _openvino_int8,
 }
 
 

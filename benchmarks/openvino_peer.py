@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from types import ModuleType
 from typing import Any
 
@@ -27,7 +28,12 @@ def import_openvino() -> ModuleType:
 
 
 def compile_openvino(
-    module: torch.nn.Module, example: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], dtype: torch.dtype
+    module: torch.nn.Module,
+    example: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    dtype: torch.dtype,
+    *,
+    int8: bool = False,
 ) -> Callable[[], torch.Tensor]:
     """Trace a float32 module on the small `example`, then compile it for the exact shapes of `inputs`."""
     openvino = import_openvino()
@@ -35,6 +41,8 @@ def compile_openvino(
         warnings.simplefilter("ignore")  # The tracer warns of each shape that the model reads.
         model = openvino.convert_model(module, example_input=tuple(tensor.float() for tensor in example))
     model.reshape({index: list(tensor.shape) for index, tensor in enumerate(inputs)})
+    if int8:
+        model = _with_int8_weights(model)
     options = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
@@ -49,6 +57,16 @@ def compile_openvino(
     request = compiled.create_infer_request()
     arrays = [tensor.float().contiguous().numpy() for tensor in inputs]
     return lambda: torch.from_numpy(request.infer(arrays, share_inputs=True, share_outputs=True)[0])
+
+
+def _with_int8_weights(model: Any) -> Any:
+    os.environ["NNCF_CI"] = "1"  # Switches its telemetry off.
+    try:
+        import nncf
+    except ImportError as error:
+        raise Unavailable("NNCF is not installed (pip install nncf)") from error
+    with redirect_stdout(sys.stderr):
+        return nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_SYM)
 
 
 def _refuse_score_matrix(compiled: Any, tokens: int) -> None:
