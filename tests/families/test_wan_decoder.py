@@ -13,64 +13,17 @@ from anyreel import platforms
 from anyreel.errors import SettingsError, UnsupportedError
 from anyreel.families.wan import decoder as decoding
 from anyreel.families.wan import decoder_layers
-from anyreel.families.wan.convolutions import Storage
-from anyreel.families.wan.decoder import Decoder, fits, install
+from anyreel.families.wan.bands import Storage
+from anyreel.families.wan.decoder import fits, install
 from anyreel.platforms.rocm import RocmPlatform
+from tests.families.wan_vaes import CONFIGS, as_video, assert_same, make_decoder, make_vae, noise
 from tests.parity import relative_error
-
-SMALL = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1, "temperal_downsample": [True, True]}
-CONFIGS = {
-    "small": SMALL,
-    "bundled": {"base_dim": 8, "num_res_blocks": 1},
-    "wan2.2": {
-        "base_dim": 4,
-        "decoder_base_dim": 6,
-        "z_dim": 5,
-        "is_residual": True,
-        "patch_size": 2,
-        "in_channels": 12,
-        "out_channels": 12,
-    },
-}
 
 
 @pytest.fixture(autouse=True)
 def without_gradients():
     with torch.no_grad():
         yield
-
-
-def make_vae(name="small", **config):
-    """With weights under which every branch matters, and few pixels reach the clamp."""
-    torch.manual_seed(0)
-    vae = AutoencoderKLWan(**CONFIGS[name] | config).eval()
-    for key, weight in vae.named_parameters():
-        if key.endswith("gamma"):
-            weight.normal_(1, 0.2)
-        elif key.endswith("bias"):
-            weight.normal_(0, 0.1)
-        else:
-            weight.normal_(0, weight[0].numel() ** -0.5)
-    vae.decoder.conv_out.weight.mul_(0.5)
-    return vae
-
-
-def noise(vae, *size, batch=1, seed=1):
-    return torch.randn(batch, vae.config.z_dim, *size, generator=torch.Generator().manual_seed(seed)).to(vae.dtype)
-
-
-def make_decoder(vae):
-    return Decoder(vae, platforms.resolve_device("cpu"))
-
-
-def as_video(pictures):
-    return torch.stack(list(pictures)).permute(3, 0, 1, 2)[None].clamp(-1, 1)
-
-
-def assert_same(actual, expected):
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    assert expected.std() > 0.1
-    assert relative_error(actual, expected) < 1e-5
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -91,8 +44,8 @@ def test_matches_stock_as_other_devices_run_it(name, channels_last, monkeypatch)
     assert_same(as_video(make_decoder(vae)(z[0])), vae.decode(z).sample)
 
 
-def test_matches_stock_when_norms_run_in_bands(monkeypatch):
-    monkeypatch.setattr(decoder_layers, "_BAND_BYTES_PER_THREAD", 1000 // torch.get_num_threads())
+def test_matches_stock_when_norms_run_in_pieces(monkeypatch):
+    monkeypatch.setattr(decoder_layers, "_PIECE_BYTES_PER_THREAD", 1000 // torch.get_num_threads())
     vae = make_vae()
     z = noise(vae, 2, 5, 3)
     assert_same(as_video(make_decoder(vae)(z[0])), vae.decode(z).sample)

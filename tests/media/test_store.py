@@ -1,5 +1,6 @@
 import errno
 import sys
+from dataclasses import replace
 
 import av
 import numpy as np
@@ -73,6 +74,15 @@ def test_frames_stay_whole_when_the_disk_fills(tmp_path, monkeypatch):
     assert np.array_equal(frames, FRAMES)
     with av.open(target(tmp_path / "fox.mp4").write(frames, fps=8, metadata={})[1]) as container:
         assert len(list(container.decode())) == 3
+
+
+def test_drafts_may_have_a_folder_of_their_own(tmp_path):
+    folder = tmp_path / "state"
+    with FrameStore(replace(target(tmp_path / "fox.gif"), drafts_in=folder)) as store:
+        fill(store)
+        assert (list(tmp_path.iterdir()), len(list(folder.glob("*.part")))) == ([folder], 2)
+        assert [path.parent for path in store.save()] == [tmp_path, tmp_path]
+    assert list(folder.iterdir()) == []
 
 
 def test_misuse_is_caught():

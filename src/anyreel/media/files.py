@@ -84,7 +84,9 @@ def probe(target: Path) -> None:
 class Drafts:
     """Hidden files beside their targets. On leaving the `with` block, those not published are removed."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
+        """`folder` takes them instead, where it is on their target's disk."""
+        self._folder = folder
         self._paths: list[Path] = []
 
     def __enter__(self) -> "Drafts":
@@ -98,6 +100,11 @@ class Drafts:
     def beside(self, target: Path) -> Path:
         folder = _through_links(target).parent
         folder.mkdir(parents=True, exist_ok=True)
+        if self._folder is not None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            # A target may be a link to another disk, which no rename can reach.
+            if self._folder.stat().st_dev == folder.stat().st_dev:
+                folder = self._folder
         draft = folder / f".anyreel-{secrets.token_hex(8)}.part"
         # Recorded before it exists, so that an interrupt cannot come between the two.
         self._paths.append(draft)

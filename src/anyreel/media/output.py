@@ -68,6 +68,8 @@ class OutputPlan:
     frames: int | None
     grid: bool
     overwrite: bool
+    #: A folder for unfinished files, whose owner can sweep it after a kill. By default they lie beside the target.
+    drafts_in: Path | None = None
 
     @property
     def format(self) -> Format:
@@ -107,7 +109,7 @@ class OutputWriter:
         self._frames = 0
         self._size: tuple[int, ...] | None = None
         self._ended = False
-        drafts = cleanup.enter_context(files.Drafts())
+        drafts = cleanup.enter_context(files.Drafts(plan.drafts_in))
         self._clips = [
             _Clip(plan, index, self._fps, encode_metadata(metadata, None if plan.grid else index), drafts)
             for index in range(1 if plan.grid else plan.outputs)

@@ -1,52 +1,22 @@
-"""The convolutions of Wan's decoder, recast as 2D convolutions of single frames [1, channels, height, width]."""
+"""The convolutions of Wan's VAE, recast as 2D convolutions of single frames [1, channels, rows, width]."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyreel.families.wan.bands import Band, Bands, Prepare, Storage
 from anyreel.kernels.numerics import widened
 
 
-@dataclass(frozen=True)
-class Storage:
-    """Where and how the weights and the frames are kept."""
-
-    device: torch.device
-    dtype: torch.dtype
-    memory_format: torch.memory_format
-
-    def copy(self, tensor: Tensor) -> Tensor:
-        memory_format = self.memory_format if tensor.ndim == 4 else torch.contiguous_format
-        return tensor.detach().to(self.device, self.dtype, copy=True, memory_format=memory_format)
-
-    def frame(self, channels: int, height: int, width: int) -> Tensor:
-        shape = (1, channels, height, width)
-        return torch.empty(shape, dtype=self.dtype, device=self.device, memory_format=self.memory_format)
-
-    def accumulates_in_place(self) -> bool:
-        """Whether oneDNN can add a convolution to a frame as it computes it."""
-        if self.device.type != "cpu" or self.memory_format != torch.channels_last:
-            return False
-        if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-            return False
-        if torch.ops.mkldnn._is_mkldnn_acl_supported():  # Inductor, too, leaves it unfused on Arm's Compute Library.
-            return False
-        if self.dtype == torch.bfloat16:
-            return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        return self.dtype == torch.float32
-
-
 class Convolution:
-    """With stride 1. An odd kernel keeps the frame's size, and an even one adds a row and a column."""
+    """With stride 1. Columns are padded, which for an even kernel adds one. Rows are not: see `Band.window`."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, storage: Storage) -> None:
         self.weight = storage.copy(weight)
         self.bias = None if bias is None else storage.copy(bias)
-        self.padding = [side // 2 for side in weight.shape[2:]]
+        self.padding = [0, weight.shape[3] // 2]
         self.fused = storage.accumulates_in_place()
 
     @classmethod
@@ -55,6 +25,8 @@ class Convolution:
 
     def __call__(self, frame: Tensor, onto: Tensor | None = None) -> Tensor:
         """The result, added to `onto` in place if that is given."""
+        if frame.shape[2] < self.weight.shape[2]:  # The band lies outside the frame.
+            return frame.new_empty(1, len(self.weight), 0, frame.shape[3])
         if onto is None:
             return F.conv2d(frame, self.weight, self.bias, padding=self.padding)
         if not self.fused:
@@ -68,21 +40,24 @@ class Convolution:
 class CausalConvolution:
     """A 3D convolution over a frame and those before it, as one 2D convolution for each that exists."""
 
-    def __init__(self, stock: Any, storage: Storage, prepare: Callable[[Tensor, Tensor], object] | None = None) -> None:
-        """`prepare(frame, out)` writes what is convolved in place of each frame."""
+    def __init__(self, stock: Any, storage: Storage, prepare: Prepare | None = None) -> None:
         *earlier, present = stock.weight.unbind(2)
         self.earlier = [Convolution(weight, None, storage) for weight in reversed(earlier)]
         self.present = Convolution(present, stock.bias, storage)
-        self.prepare = prepare or (lambda frame, out: out.copy_(frame))
+        self.prepare = prepare
+        self.is_spatial = present.shape[2] > 1
 
-    def __call__(self, frame: Tensor, history: list[Tensor], onto: Tensor | None = None) -> Tensor:
+    def __call__(self, band: Band, history: list[Tensor], onto: Tensor | None = None) -> Band:
         """`history` starts empty for each video, and is kept up to date here, newest first."""
         for convolve, past in zip(self.earlier, history, strict=False):
             onto = convolve(past, onto)
         # The oldest frame has now been used for the last time, so the new one takes its memory.
-        history.insert(0, history.pop() if len(history) == len(self.earlier) else torch.empty_like(frame))
-        self.prepare(frame, history[0])
-        return self.present(history[0], onto)
+        room = history.pop() if len(history) == len(self.earlier) else None
+        if self.is_spatial:
+            history.insert(0, band.window(room, self.prepare))
+        else:
+            history.insert(0, band.pixels.clone() if room is None else room.copy_(band.pixels))
+        return band.lagged(self.present(history[0], onto), int(self.is_spatial))
 
 
 class NarrowCausalConvolution:
@@ -91,20 +66,21 @@ class NarrowCausalConvolution:
     That fills the vector lanes, and what is kept between frames is narrow sums in place of wide inputs.
     """
 
-    def __init__(self, stock: Any, storage: Storage) -> None:
-        self.span = stock.weight.shape[2]
-        self.shares = Convolution(torch.cat(stock.weight.unbind(2)[::-1]), None, storage)
-        self.bias = storage.copy(stock.bias).view(-1, 1, 1)
+    def __init__(self, weight: Tensor, bias: Tensor, storage: Storage, prepare: Prepare) -> None:
+        self.span = weight.shape[2]
+        self.shares = Convolution(torch.cat(weight.unbind(2)[::-1]), None, storage)
+        self.bias = storage.copy(bias).view(-1, 1, 1)
+        self.prepare = prepare
 
-    def __call__(self, frames: Iterator[Tensor]) -> Iterator[Tensor]:
+    def __call__(self, bands: Bands) -> Bands:
         """In float32 at least."""
         owed: list[Tensor] = []
-        for frame in frames:
-            shares = widened(self.shares(frame)).chunk(self.span, dim=1)
+        for band in bands:
+            shares = widened(self.shares(band.window(prepare=self.prepare))).chunk(self.span, dim=1)
             for share, earlier in zip(shares, owed, strict=False):
                 share.add_(earlier)
             present, *owed = shares
-            yield present + self.bias
+            yield band.lagged(present + self.bias)
 
 
 class UpsamplingConvolution:
@@ -113,17 +89,20 @@ class UpsamplingConvolution:
     Each output pixel sees only 2×2 input pixels, with weights that depend on whether its row and column are odd.
     """
 
-    def __init__(self, stock: Any, storage: Storage) -> None:
-        self.channels = stock.out_channels
-        phases = [phase for rows in _merge_taps(widened(stock.weight), 2) for phase in _merge_taps(rows, 3)]
-        self.phases = Convolution(torch.cat(phases), stock.bias.repeat(4), storage)
+    def __init__(self, weight: Tensor, bias: Tensor | None, storage: Storage) -> None:
+        self.channels = len(weight)
+        phases = [phase for rows in _merge_taps(widened(weight), 2) for phase in _merge_taps(rows, 3)]
+        self.phases = Convolution(torch.cat(phases), None if bias is None else bias.repeat(4), storage)
 
-    def __call__(self, frame: Tensor, out: Tensor) -> Tensor:
-        height, width = frame.shape[2:]
-        for index, phase in enumerate(self.phases(frame).chunk(4, dim=1)):
+    def __call__(self, band: Band, out: Tensor | None = None) -> Band:
+        phases = self.phases(band.window())
+        height, width = phases.shape[2] - 1, phases.shape[3] - 1
+        if out is None:
+            out = band.storage.frame(self.channels, 2 * height, 2 * width)
+        for index, phase in enumerate(phases.chunk(4, dim=1)):
             row, column = divmod(index, 2)
             out[..., row::2, column::2] = phase[..., row : row + height, column : column + width]
-        return out
+        return band.doubled(out)
 
 
 def _merge_taps(weight: Tensor, axis: int) -> tuple[Tensor, Tensor]:

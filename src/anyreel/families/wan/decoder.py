@@ -1,7 +1,7 @@
 """Wan's last stage: latents to pictures, one at a time, in memory that does not grow with the video."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -12,8 +12,15 @@ from torch import Tensor, nn
 
 from anyreel.errors import AnyreelError, SettingsError, UnsupportedError
 from anyreel.families.wan import decoder_layers as layers
-from anyreel.families.wan.convolutions import Storage
-from anyreel.kernels.numerics import without_autocast
+from anyreel.families.wan.bands import Band, Storage
+from anyreel.families.wan.shelf import Shelf
+from anyreel.families.wan.strips import Strips
+from anyreel.families.wan.tiles import in_tiles
+from anyreel.families.wan.vae_costs import decoding_cost
+from anyreel.families.wan.vae_modes import computed
+from anyreel.families.wan.vae_shape import VaeShape, tile_starts
+from anyreel.optimize.decoding import Decoding
+from anyreel.parallel import Team
 from anyreel.platforms import Device, resolve_device
 
 logger = logging.getLogger(__name__)
@@ -27,52 +34,87 @@ class Decoder:
     @torch.no_grad()
     def __init__(self, vae: AutoencoderKLWan, device: Device) -> None:
         self.device = device
-        memory_format = torch.channels_last if device.defaults().vae_channels_last else torch.contiguous_format
-        self._storage = Storage(device.torch_device, vae.post_quant_conv.weight.dtype, memory_format)
-        self._layers = list(_layers(vae, self._storage))
-        self._channels, self._patch = vae.config.z_dim, vae.config.patch_size or 1
-        self._statistics = vae.config.latents_mean, vae.config.latents_std
+        self._config, self._shape = dict(vae.config), VaeShape.of(vae.config)
+        self._storage = Storage.on(device, vae.post_quant_conv.weight.dtype)
+        # Attention sees the whole frame, so only what follows it can be cut into strips.
+        self._trunk, self._rest = _trunk(vae, self._storage), list(_rest(vae, self._storage))
 
     def denormalise(self, latents: Tensor) -> Tensor:
         """The transformer's latents [..., channels, frames, h, w] on the scale that the VAE takes."""
-        mean, std = (torch.tensor(values, device=latents.device).view(-1, 1, 1, 1) for values in self._statistics)
+        statistics = self._config["latents_mean"], self._config["latents_std"]
+        mean, std = (torch.tensor(values, device=latents.device).view(-1, 1, 1, 1) for values in statistics)
         return latents * std + mean
 
-    def __call__(self, latents: Tensor) -> Iterator[Tensor]:
+    def __call__(
+        self,
+        latents: Tensor,
+        decoding: Decoding | None = None,
+        team: Team | None = None,
+        on_progress: Callable[[float], object] | None = None,
+    ) -> Iterator[Tensor]:
         """The pictures [height, width, 3] of one video's `latents` [channels, frames, h, w].
 
-        They are in float32 at least, and in about [-1, 1]: not clamped, so that an overflow can still be seen.
+        They are in float32 at least, and in about [-1, 1]: not clamped, so that an overflow can still be seen. Every
+        rank of a `team` makes the same call and gets them all. With strips or tiles they come only near the end, but
+        `on_progress` is given the fraction done all along, and may raise to stop the work.
         """
-        if latents.ndim != 4 or len(latents) != self._channels or not latents.numel():
+        if latents.ndim != 4 or len(latents) != self._shape.latent_channels or not latents.numel():
             raise SettingsError(
-                f"The decoder takes latents of shape [{self._channels}, frames, height, width], "
+                f"The decoder takes latents of shape [{self._shape.latent_channels}, frames, height, width], "
                 f"not {list(latents.shape)}."
             )
-        return self._pictures(latents)
+        frames = self._frames(latents, decoding or Decoding(), team or Team(), on_progress or (lambda _: None))
+        return map(self._picture, computed(frames, self.device))
 
-    def _pictures(self, latents: Tensor) -> Iterator[Tensor]:
-        frames = layers.through(self._layers, (self._storage.copy(frame[None]) for frame in latents.unbind(1)))
-        while True:
-            # Entered for each picture, so that none of it holds while the caller's code runs.
-            with (
-                self.device.inference_mode(),
-                without_autocast(self._storage.device),
-                self.device.platform.without_convolution_search(),
-            ):
-                frame = next(frames, None)
-            if frame is None:
-                return
-            patches = frame[0].unflatten(0, (-1, self._patch, self._patch))  # [colour, column, row, h, w]
-            yield patches.permute(3, 2, 4, 1, 0).flatten(0, 1).flatten(1, 2)
+    def _picture(self, frame: Tensor) -> Tensor:
+        patches = frame[0].unflatten(0, (-1, self._shape.patch, self._shape.patch))  # [colour, column, row, h, w]
+        return patches.permute(3, 2, 4, 1, 0).flatten(0, 1).flatten(1, 2)
+
+    def _frames(
+        self, latents: Tensor, decoding: Decoding, team: Team, report: Callable[[float], object]
+    ) -> Iterator[Tensor]:
+        length, height, width = latents.shape[1:]
+        tile = decoding.tile or max(height, width)
+        tiles = len(tile_starts(height, tile)) * len(tile_starts(width, tile))
+        spans = self._shape.decoder_strips(min(height, tile), decoding.rows, team.size)
+        total, done = tiles * len(spans) // team.size * self._shape.pictures(length), 0
+
+        def advance(steps: int = 1) -> None:
+            nonlocal done
+            done += steps
+            report(done / total)
+
+        cost = decoding_cost(self._config, (length, height, width), self._storage.dtype.itemsize, decoding, team.size)
+        with Shelf(cost.scratch) as shelf:
+            decode = partial(self._in_strips, Strips(spans, team, self.device, self._storage, shelf), advance)
+            yield from decode(latents) if tiles == 1 else in_tiles(decode, latents, tile, shelf)
+
+    def _in_strips(self, strips: Strips, advance: Callable[..., None], latents: Tensor) -> Iterator[Tensor]:
+        def trunk() -> Iterator[Tensor]:
+            bands = (Band.whole(frame[None], self._storage) for frame in latents.unbind(1))
+            return (band.pixels for band in layers.through(self._trunk, bands))
+
+        if strips.passes == 1:
+            return strips.run(self._rest, trunk, advance)
+        for index, frame in enumerate(trunk()):
+            strips.shelf.put(("trunk", index), frame)
+            advance(0)
+        keys = [("trunk", index) for index in range(latents.shape[1])]
+        return strips.run(self._rest, lambda: map(strips.shelf.get, keys), advance)
 
 
-def _layers(vae: AutoencoderKLWan, storage: Storage) -> Iterator[layers.Layer]:
-    decoder, middle = vae.decoder, vae.decoder.mid_block
-    yield layers.Stem(vae.post_quant_conv, decoder.conv_in, storage)
-    yield layers.Residuals(middle.resnets[:1], storage)
-    for attention, block in zip(middle.attentions, middle.resnets[1:], strict=True):
-        yield layers.Attention(attention, storage)
-        yield layers.Residuals([block], storage)
+def _trunk(vae: AutoencoderKLWan, storage: Storage) -> list[layers.Layer]:
+    middle = vae.decoder.mid_block
+    return [
+        layers.Stem(vae.decoder.conv_in, storage, vae.post_quant_conv),
+        layers.Residuals(middle.resnets[:1], storage),
+        layers.Attention(middle.attentions[0], storage),
+    ]
+
+
+def _rest(vae: AutoencoderKLWan, storage: Storage) -> Iterator[layers.Layer]:
+    decoder = vae.decoder
+    yield layers.Residuals(decoder.mid_block.resnets[1:], storage)
     for level in decoder.up_blocks:
         steps: list[layers.Layer] = [layers.Residuals(level.resnets, storage)]
         upsampler = level.upsampler if vae.config.is_residual else level.upsamplers and level.upsamplers[0]
@@ -81,8 +123,8 @@ def _layers(vae: AutoencoderKLWan, storage: Storage) -> Iterator[layers.Layer]:
                 steps.append(layers.DoubleTime(upsampler.time_conv, storage))
             steps.append(layers.DoubleSize(upsampler.resample[1], storage))
         bypass = getattr(level, "avg_shortcut", None)
-        yield from steps if bypass is None else [layers.Bypassed(steps, bypass, storage)]
-    yield layers.Head(decoder.norm_out, decoder.conv_out, storage)
+        yield from steps if bypass is None else [layers.Bypassed(steps, 2 * len(level.resnets) + 1, bypass, storage)]
+    yield layers.head(decoder.norm_out, decoder.conv_out.weight, decoder.conv_out.bias, storage)
 
 
 def fits(vae: object) -> bool:

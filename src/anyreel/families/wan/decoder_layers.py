@@ -1,38 +1,38 @@
 """The layers of Wan's decoder, each a function from a stream of frames to a stream of frames.
 
-A frame is [1, channels, height, width]. Its receiver may overwrite it, and must be done with it before asking for the
-next: on a CPU, faulting in fresh memory for each would cost more than the norms do. Whatever a layer remembers of a
-video is local to its generator, so the layers themselves never change.
+A frame, or a band of it, may be overwritten by its receiver, which must be done with it before asking for the next: on
+a CPU, faulting in fresh memory for each would cost more than the norms do. Whatever a layer remembers of a video is
+local to its generator, so the layers themselves never change.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyreel.families.wan.bands import Band, Bands, Storage
 from anyreel.families.wan.convolutions import (
     CausalConvolution,
     Convolution,
     NarrowCausalConvolution,
-    Storage,
     UpsamplingConvolution,
 )
 
-Frames = Iterator[Tensor]
-Layer = Callable[[Frames], Frames]
+Layer = Callable[[Bands], Bands]
 
-# A band of rows this large stays in a core's cache through the four passes of a norm and its activation.
-_BAND_BYTES_PER_THREAD = 1 << 19
+# This many bytes of rows stay in a core's cache through the four passes of a norm and its activation.
+_PIECE_BYTES_PER_THREAD = 1 << 19
 _LEAST_LENGTH = 1e-12  # As in `F.normalize`.
+_MOST_SCORES = 1 << 23
 
 
-def through(layers: Iterable[Layer], frames: Frames) -> Frames:
+def through(layers: Iterable[Layer], bands: Bands) -> Bands:
     for layer in layers:
-        frames = layer(frames)
-    return frames
+        bands = layer(bands)
+    return bands
 
 
 class Norm:
@@ -48,25 +48,25 @@ class Norm:
         pixels, results = frame[0].permute(1, 2, 0), out[0].permute(1, 2, 0)
         rows = len(pixels)
         if frame.device.type == "cpu":
-            rows = max(1, _BAND_BYTES_PER_THREAD * torch.get_num_threads() * rows // frame.nbytes)
-        for band, result in zip(pixels.split(rows), results.split(rows), strict=True):
-            length = torch.linalg.vector_norm(band, dim=-1, keepdim=True, dtype=self.length_dtype)
-            torch.div(band, length.clamp_min_(_LEAST_LENGTH), out=result).mul_(self.gain)
+            rows = max(1, _PIECE_BYTES_PER_THREAD * torch.get_num_threads() * rows // frame.nbytes)
+        for piece, result in zip(pixels.split(rows), results.split(rows), strict=True):
+            length = torch.linalg.vector_norm(piece, dim=-1, keepdim=True, dtype=self.length_dtype)
+            torch.div(piece, length.clamp_min_(_LEAST_LENGTH), out=result).mul_(self.gain)
             if self.silu:
                 F.silu(result, inplace=True)
         return out
 
 
 class Stem:
-    def __init__(self, post_quant_conv: Any, conv_in: Any, storage: Storage) -> None:
+    def __init__(self, conv_in: Any, storage: Storage, post_quant_conv: Any = None) -> None:
         # Not folded into one: the first's bias must stay out of the second's zero padding.
-        self.mix = Convolution.pointwise(post_quant_conv, storage)
+        self.mix = None if post_quant_conv is None else Convolution.pointwise(post_quant_conv, storage)
         self.widen = CausalConvolution(conv_in, storage)
 
-    def __call__(self, frames: Frames) -> Frames:
+    def __call__(self, bands: Bands) -> Bands:
         history: list[Tensor] = []
-        for frame in frames:
-            yield self.widen(self.mix(frame), history)
+        for band in bands:
+            yield self.widen(band.holding(self.mix(band.pixels)) if self.mix else band, history)
 
 
 class Residuals:
@@ -82,32 +82,39 @@ class Residuals:
             for block in stock
         ]
 
-    def __call__(self, frames: Frames) -> Frames:
+    def __call__(self, bands: Bands) -> Bands:
         histories: list[tuple[list[Tensor], list[Tensor]]] = [([], []) for _ in self.blocks]
-        hidden = None
-        for frame in frames:
+        hidden: Band | None = None
+        for band in bands:
             for (shortcut, first, second), history in zip(self.blocks, histories, strict=True):
-                hidden = first(frame, history[0], onto=None if hidden is None else hidden.zero_())
-                frame = second(hidden, history[1], onto=shortcut(frame) if shortcut else frame)
-            yield frame
+                # At the top and the bottom of the frame, a band's height changes from block to block.
+                fits = hidden is not None and hidden.pixels.shape[2] == band.lagged_rows
+                hidden = first(band, history[0], onto=hidden.pixels.zero_() if hidden and fits else None)
+                band = band.delayed(2)
+                band = second(hidden, history[1], onto=shortcut(band.pixels) if shortcut else band.pixels)
+            yield band
 
 
 class Attention:
-    """One head, within each frame."""
+    """One head, within each frame, which must be whole."""
 
     def __init__(self, stock: Any, storage: Storage) -> None:
         self.norm = Norm(stock.norm, storage, silu=False)
         self.to_qkv = Convolution.pointwise(stock.to_qkv, storage)
         self.project = Convolution.pointwise(stock.proj, storage)
 
-    def __call__(self, frames: Frames) -> Frames:
-        for frame in frames:
-            yield self.project(self._attend(frame), onto=frame)
+    def __call__(self, bands: Bands) -> Bands:
+        for band in bands:
+            yield band.holding(self.project(self._attend(band.pixels), onto=band.pixels))
 
     def _attend(self, frame: Tensor) -> Tensor:
         normed = self.norm(frame, torch.empty_like(frame))
         query, key, value = self.to_qkv(normed).flatten(2).mT[:, None].contiguous().chunk(3, dim=-1)
-        return normed.copy_(F.scaled_dot_product_attention(query, key, value).mT.reshape(frame.shape))
+        pixels = query.shape[2]
+        # Where SDPA has no fused kernel for so wide a head, it holds the scores of all the queries that it is given.
+        step = pixels if frame.device.type == "cpu" else max(1, _MOST_SCORES // pixels)
+        parts = [F.scaled_dot_product_attention(queries, key, value) for queries in query.split(step, dim=2)]
+        return normed.copy_((torch.cat(parts, dim=2) if step < pixels else parts[0]).mT.reshape(frame.shape))
 
 
 class DoubleTime:
@@ -116,51 +123,50 @@ class DoubleTime:
     def __init__(self, stock: Any, storage: Storage) -> None:
         self.convolve = CausalConvolution(stock, storage)
 
-    def __call__(self, frames: Frames) -> Frames:
+    def __call__(self, bands: Bands) -> Bands:
         history: list[Tensor] = []
-        for index, frame in enumerate(frames):
-            yield from self.convolve(frame, history).chunk(2, dim=1) if index else [frame]
+        for index, band in enumerate(bands):
+            yield from map(band.holding, self.convolve(band, history).pixels.chunk(2, dim=1)) if index else [band]
 
 
 class DoubleSize:
     def __init__(self, stock: Any, storage: Storage) -> None:
-        self.convolve, self.storage = UpsamplingConvolution(stock, storage), storage
+        self.convolve = UpsamplingConvolution(stock.weight, stock.bias, storage)
 
-    def __call__(self, frames: Frames) -> Frames:
+    def __call__(self, bands: Bands) -> Bands:
         out = None
-        for frame in frames:
-            if out is None:
-                out = self.storage.frame(self.convolve.channels, 2 * frame.shape[2], 2 * frame.shape[3])
-            yield self.convolve(frame, out)
+        for band in bands:
+            doubled = self.convolve(band, out)
+            out = doubled.pixels
+            yield doubled
 
 
 class Bypassed:
     """Wan2.2's shortcut around a whole level: the input's channels, spread over the new pixels and frames."""
 
-    def __init__(self, layers: list[Layer], stock: Any, storage: Storage) -> None:
-        self.layers = layers
+    def __init__(self, layers: list[Layer], lag: int, stock: Any, storage: Storage) -> None:
+        """`lag` is the number of 3×3 convolutions on the way through `layers`."""
+        self.layers, self.lag = layers, lag
         channels = torch.arange(stock.in_channels).repeat_interleave(stock.repeats)
         # For each frame that an input becomes, the source of each output channel's four pixels.
         self.sources = channels.view(-1, stock.factor_t, 4).transpose(0, 1).flatten(1).to(storage.device).unbind()
 
-    def __call__(self, frames: Frames) -> Frames:
+    def __call__(self, bands: Bands) -> Bands:
         waiting: deque[tuple[Tensor, Tensor]] = deque()
 
-        def remembered() -> Frames:
-            for index, frame in enumerate(frames):
-                kept = frame.clone()
+        def remembered() -> Bands:
+            for index, band in enumerate(bands):
+                kept = band.delayed(self.lag).pixels.clone()
                 waiting.extend((kept, source) for source in (self.sources if index else self.sources[-1:]))
-                yield frame
+                yield band
 
-        for frame in through(self.layers, remembered()):
+        for band in through(self.layers, remembered()):
             kept, source = waiting.popleft()
-            yield frame.add_(F.pixel_shuffle(kept[:, source], 2))
+            for index, channels in enumerate(source.view(-1, 4).unbind(1)):
+                row, column = divmod(index, 2)
+                band.pixels[..., row::2, column::2] += kept.permute(0, 2, 3, 1)[..., channels].permute(0, 3, 1, 2)
+            yield band
 
 
-class Head:
-    def __init__(self, norm_out: Any, conv_out: Any, storage: Storage) -> None:
-        self.norm = Norm(norm_out, storage)
-        self.convolve = NarrowCausalConvolution(conv_out, storage)
-
-    def __call__(self, frames: Frames) -> Frames:
-        return self.convolve(self.norm(frame, frame) for frame in frames)
+def head(norm_out: Any, weight: Tensor, bias: Tensor, storage: Storage) -> Layer:
+    return NarrowCausalConvolution(weight, bias, storage, Norm(norm_out, storage))

@@ -1,0 +1,148 @@
+"""Some rows of a frame, as they pass through the layers of Wan's VAE.
+
+A 3×3 convolution cannot finish a band's last row, which needs the row below. So each one moves the band up by a row:
+it takes two rows from the band above, and leaves two for the band below. Nothing is computed twice, and rows only ever
+travel down, so the bands of a video can be computed one after another, or side by side on several ranks.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from anyreel.families.wan.vae_shape import FAR, clipped
+from anyreel.platforms import Device
+
+# Takes a band's last two rows, and gives the two above its first; None at the top.
+Seam = Callable[[Tensor], Tensor | None]
+# `prepare(rows, out)` writes what is convolved in place of some rows. It must keep zeros zero.
+Prepare = Callable[[Tensor, Tensor], object]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where and how the weights and the frames are kept."""
+
+    device: torch.device
+    dtype: torch.dtype
+    memory_format: torch.memory_format
+
+    @classmethod
+    def on(cls, device: Device, dtype: torch.dtype) -> "Storage":
+        memory_format = torch.channels_last if device.defaults().vae_channels_last else torch.contiguous_format
+        return cls(device.torch_device, dtype, memory_format)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        memory_format = self.memory_format if tensor.ndim == 4 else torch.contiguous_format
+        return tensor.detach().to(self.device, self.dtype, copy=True, memory_format=memory_format)
+
+    def frame(self, channels: int, height: int, width: int) -> Tensor:
+        shape = (1, channels, height, width)
+        return torch.empty(shape, dtype=self.dtype, device=self.device, memory_format=self.memory_format)
+
+    def accumulates_in_place(self) -> bool:
+        """Whether oneDNN can add a convolution to a frame as it computes it."""
+        if self.device.type != "cpu" or self.memory_format != torch.channels_last:
+            return False
+        if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+            return False
+        if torch.ops.mkldnn._is_mkldnn_acl_supported():  # Inductor, too, leaves it unfused on Arm's Compute Library.
+            return False
+        if self.dtype == torch.bfloat16:
+            return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        return self.dtype == torch.float32
+
+
+def _copy(rows: Tensor, out: Tensor) -> None:
+    out.copy_(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Band:
+    """Rows `start` to `stop` of a frame `height` high. They may reach past its edges, and `pixels` has the rest."""
+
+    pixels: Tensor  # [1, channels, rows, width]
+    storage: Storage
+    height: int
+    start: int = -FAR
+    stop: int = FAR
+    seam: Seam | None = None  # None for a whole frame
+    _arrived: list[Tensor | None] = field(default_factory=list, init=False)
+
+    @classmethod
+    def whole(cls, frame: Tensor, storage: Storage) -> "Band":
+        """Of a copy of `frame`."""
+        return cls(storage.copy(frame), storage, frame.shape[2])
+
+    @property
+    def lagged_rows(self) -> int:
+        return len(clipped(self.start - 1, self.stop - 1, self.height))
+
+    def holding(self, pixels: Tensor) -> "Band":
+        return replace(self, pixels=pixels)
+
+    def lagged(self, pixels: Tensor, lag: int = 1) -> "Band":
+        return replace(self, pixels=pixels, start=self.start - lag, stop=self.stop - lag)
+
+    def doubled(self, pixels: Tensor) -> "Band":
+        """For the result of an upsampling convolution of `window`."""
+        return replace(self, pixels=pixels, height=2 * self.height, start=2 * self.start - 2, stop=2 * self.stop - 2)
+
+    def halved(self, pixels: Tensor) -> "Band":
+        """For the result of a convolution of `strided_window`."""
+        start, stop = (self.start - 1) // 2, (self.stop - 1) // 2
+        return replace(self, pixels=pixels, height=self.height // 2, start=start, stop=stop)
+
+    def window(self, out: Tensor | None = None, prepare: Prepare | None = None) -> Tensor:
+        """The rows of `lagged`, and one more above and below."""
+        rows = clipped(self.start - 1, self.stop - 1, self.height)
+        return self._read(rows.start - 1, len(rows) + 2, out, prepare or _copy)
+
+    def strided_window(self) -> Tensor:
+        """Two rows for each of `halved` and one more below, with a column of zeros on the right."""
+        rows = clipped((self.start - 1) // 2, (self.stop - 1) // 2, self.height // 2)
+        out = self.storage.frame(self.pixels.shape[1], 2 * len(rows) + 1, self.pixels.shape[3] + 1)
+        out[..., -1].zero_()
+        self._read(2 * rows.start, out.shape[2], out[..., :-1], _copy)
+        return out
+
+    def delayed(self, lag: int) -> "Band":
+        """The rows that `lag` convolutions would give, unchanged. Of a whole frame, these are the same pixels."""
+        if self.seam is None or not lag:
+            return self
+        step = min(lag, 2)
+        rows = clipped(self.start - step, self.stop - step, self.height)
+        return self.lagged(self._read(rows.start, len(rows), None, _copy), step).delayed(lag - step)
+
+    def _above(self) -> Tensor | None:
+        """Every band of a frame first asks for this at the same point of the network, so their seams pair up."""
+        # Not a `cached_property`: before Python 3.12 all instances would share a lock while one waits for a rank.
+        if self.seam is not None and not self._arrived:
+            last = self._room(2).zero_()
+            _overlay(last, self.stop - 2, self.pixels, max(self.start, 0), _copy)
+            self._arrived.append(self.seam(last))
+        return self._arrived[0] if self._arrived else None
+
+    def _read(self, first: int, count: int, out: Tensor | None, prepare: Prepare) -> Tensor:
+        out = self._room(count) if out is None else out
+        out[:, :, : max(-first, 0)].zero_()
+        out[:, :, max(self.height - first, 0) :].zero_()
+        if (above := self._above()) is not None:
+            _overlay(out, first, above, self.start - 2, prepare)
+        _overlay(out, first, self.pixels, max(self.start, 0), prepare)
+        return out
+
+    def _room(self, rows: int) -> Tensor:
+        return self.storage.frame(self.pixels.shape[1], rows, self.pixels.shape[3])
+
+
+Bands = Iterator[Band]
+
+
+def _overlay(out: Tensor, out_first: int, source: Tensor, source_first: int, prepare: Prepare) -> None:
+    """Write the rows that both have, given where in the frame each begins."""
+    first = max(out_first, source_first)
+    count = min(out_first + out.shape[2], source_first + source.shape[2]) - first
+    if count > 0:
+        prepare(source.narrow(2, first - source_first, count), out.narrow(2, first - out_first, count))

@@ -1,0 +1,210 @@
+"""Decoding in strips, in tiles and on several ranks, and what it is predicted to take."""
+
+import errno
+import io
+import math
+import queue
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from diffusers import AutoencoderKLWan
+from torch.utils.flop_counter import FlopCounterMode
+
+from anyreel import platforms
+from anyreel.checkpoints import load_model, open_checkpoint
+from anyreel.errors import OutputError, SettingsError
+from anyreel.families.wan import shelf, strips
+from anyreel.families.wan.bands import Storage
+from anyreel.families.wan.vae_costs import decoding_cost, decodings
+from anyreel.families.wan.vae_shape import VaeShape, tile_starts
+from anyreel.media import scratch
+from anyreel.optimize.decoding import Decoding
+from anyreel.parallel import Team
+from tests.families.wan_vaes import CONFIGS, as_video, assert_same, make_decoder, make_vae, noise
+from tests.parity import relative_error
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(("size", "rows"), [((3, 7, 2), 2), ((2, 23, 1), 5), ((1, 3, 3), 2), ((2, 37, 2), 20)])
+def test_strips_match_stock(name, size, rows):
+    vae = make_vae(name)
+    z = noise(vae, *size)
+    assert_same(as_video(make_decoder(vae)(z[0], Decoding(rows))), vae.decode(z).sample)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_strips_match_stock_as_other_devices_run_them_and_from_disk(channels_last, monkeypatch):
+    monkeypatch.setattr(type(platforms.resolve_device("cpu").platform), "prefers_channels_last", channels_last)
+    monkeypatch.setattr(Storage, "accumulates_in_place", lambda _: False)
+    monkeypatch.setattr(scratch, "IN_MEMORY_BYTES", 0)
+    vae = make_vae("wan2.2")
+    z = noise(vae, 3, 9, 2)
+    assert_same(as_video(make_decoder(vae)(z[0], Decoding(3))), vae.decode(z).sample)
+
+
+def test_strips_in_bfloat16_err_as_whole_frames_do():
+    vae = make_vae().to(torch.bfloat16)
+    z, decoder = noise(vae, 2, 9, 3), make_decoder(vae)
+    exact = vae.float().decode(z.float()).sample
+    whole, cut = (relative_error(as_video(decoder(z[0], Decoding(rows))), exact) for rows in (None, 3))
+    assert cut < 1.2 * whole
+
+
+def test_a_broken_seam_shows(monkeypatch):
+    monkeypatch.setattr(strips.Strips, "_seam", lambda *_: torch.zeros_like)
+    vae = make_vae()
+    z = noise(vae, 2, 8, 2)
+    assert relative_error(as_video(make_decoder(vae)(z[0], Decoding(4))), vae.decode(z).sample) > 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class ThreadTeam(Team):
+    """Ranks as threads, so that many teams can be tried. tests/parallel has real processes."""
+
+    mail: dict = field(default_factory=dict)
+
+    def exchange(self, sends, receives, purpose):
+        for rank, tensor in sends:
+            self.mail[self.rank, rank].put(tensor.clone())
+        for rank, target in receives:
+            tensor = self.mail[rank, self.rank].get(timeout=120)
+            if isinstance(tensor, Exception):
+                raise tensor
+            assert (tensor.shape, tensor.dtype) == (target.shape, target.dtype)
+            target.copy_(tensor)
+
+
+@pytest.mark.parametrize(
+    ("name", "height", "ranks", "decoding"),
+    [
+        ("small", 1, 2, Decoding()),
+        ("small", 5, 8, Decoding()),
+        ("bundled", 11, 3, Decoding()),
+        ("wan2.2", 13, 2, Decoding(3)),
+        ("small", 17, 3, Decoding(2)),
+        ("small", 9, 2, Decoding(2, 6)),
+    ],
+)
+def test_every_rank_gets_what_one_rank_does(name, height, ranks, decoding):
+    vae = make_vae(name)
+    z, decoder = noise(vae, 2, height, 2), make_decoder(vae)
+    mail = {(sender, receiver): queue.Queue() for sender in range(ranks) for receiver in range(ranks)}
+    teams = [ThreadTeam(rank, tuple(range(ranks)), mail=mail) for rank in range(ranks)]
+
+    def decode(team):
+        try:
+            return as_video(decoder(z[0], decoding, team))
+        except Exception as error:
+            for box in mail.values():  # So that no rank waits for this one.
+                box.put(error)
+            raise
+
+    with ThreadPoolExecutor(ranks) as pool:
+        videos = list(pool.map(decode, teams))
+    expected = vae.decode(z).sample if decoding.exact else as_video(decoder(z[0], decoding))
+    for video in videos:
+        assert_same(video, expected)
+    assert all(box.empty() for box in mail.values())
+
+
+@pytest.mark.parametrize("rows", [None, 2])
+def test_tiles_are_stocks_results_for_each_tile_cross_faded(rows):
+    vae = make_vae()
+    vae.decoder.conv_out.weight.mul_(0.3)  # Stock clamps before the blend, so nothing may reach the clamp.
+    z = noise(vae, 2, 3, 7)
+    left, right = vae.decode(z[..., :4]).sample, vae.decode(z[..., 3:]).sample
+    overlap = left[..., 12:].lerp(right[..., :4], torch.tensor([1, 3, 5, 7]) / 8)
+    expected, decoder = torch.cat([left[..., :12], overlap, right[..., 4:]], -1), make_decoder(vae)
+    assert relative_error(as_video(decoder(z[0], Decoding(rows, 4))), expected) < 1e-5
+
+
+def test_tiles_leave_the_bundled_models_pictures_nearly_alone():
+    vae = load_model(open_checkpoint("demo").components["vae"], dtype=torch.float32, device=torch.device("cpu"))
+    y, x = torch.meshgrid(torch.arange(128), torch.arange(160), indexing="ij")
+    discs = ((y % 48 - 24) ** 2 + (x % 56 - 28) ** 2 < 150) * torch.tensor([1.6, 0.0, 0.0]).view(3, 1, 1) - 0.8
+    z, decoder = vae.encode(discs[None, :, None]).latent_dist.mode()[0], make_decoder(vae)
+    error = (as_video(decoder(z, Decoding(tile=12))) - as_video(decoder(z))).square().mean()
+    assert 35 < 10 * math.log10(4 / error) < 100
+
+
+@pytest.mark.parametrize("side", [1, 8, 9, 14, 15, 60])
+def test_tiles_cover_a_side_and_overlap(side):
+    starts = tile_starts(side, 8)
+    assert (starts[0], starts[-1]) == (0, max(side - 8, 0))
+    assert all(0 < gap <= 6 for gap in torch.tensor(starts).diff())
+
+
+@pytest.mark.parametrize("decoding", [Decoding(), Decoding(2), Decoding(2, 4)])
+def test_progress_rises_to_one_and_can_stop_the_work(decoding):
+    vae = make_vae()
+    z, decoder, seen = noise(vae, 2, 6, 2)[0], make_decoder(vae), []
+    list(decoder(z, decoding, on_progress=seen.append))
+    assert (seen, seen[-1]) == (sorted(seen), 1)
+    assert len(set(seen)) >= 5
+    with pytest.raises(ZeroDivisionError):
+        next(decoder(z, decoding, on_progress=lambda _: 1 / 0))
+
+
+def test_a_full_disk_names_the_fix(monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, _):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shelf, "scratch_file", lambda *_: Full())
+    vae = make_vae()
+    with pytest.raises(OutputError, match=r"No space.*TMPDIR"):
+        list(make_decoder(vae)(noise(vae, 1, 4, 1)[0], Decoding(2)))
+
+
+@pytest.mark.parametrize(
+    ("name", "decoding"), [("bundled", Decoding()), ("wan2.2", Decoding(10)), ("small", Decoding(8, 16))]
+)
+def test_predicts_the_arithmetic_and_the_scratch_space(name, decoding, monkeypatch):
+    monkeypatch.setattr(Storage, "accumulates_in_place", lambda _: False)  # The counter does not know that operator.
+    shelves = []
+    monkeypatch.setattr(shelf, "scratch_file", lambda *_: shelves.append(io.BytesIO()) or shelves[-1])
+    monkeypatch.setattr(shelf.Shelf, "__exit__", lambda *_: None)
+    vae = make_vae(name)
+    with FlopCounterMode(display=False) as counter:
+        list(make_decoder(vae)(noise(vae, 2, 20, 4)[0], decoding))
+    cost = decoding_cost(vae.config, (2, 20, 4), 4, decoding)
+    assert cost.flops == pytest.approx(counter.get_total_flops(), rel=0.05)
+    assert 0.85 * cost.scratch <= len(shelves[0].getvalue()) <= cost.scratch
+
+
+def test_an_empty_config_means_diffusers_defaults():
+    with torch.device("meta"):
+        vae = AutoencoderKLWan()
+    assert VaeShape.of({}) == VaeShape.of(vae.config)
+    stock = sum(weight.numel() for weight in vae.decoder.parameters())
+    assert stock < decoding_cost({}, (1, 1, 1), 1).weights < 1.05 * stock
+
+
+@pytest.mark.parametrize("size", [(21, 60, 104), (21, 90, 160), (1, 270, 480), (3, 4, 4), (10**6, 10**5, 10**5)])
+def test_decodings_shrink_and_put_tiles_last(size):
+    ways = decodings({}, size)
+    needs = [decoding_cost({}, size, 4, way).working for way in ways]
+    assert ways[0] == Decoding()
+    assert needs == sorted(set(needs), reverse=True)
+    assert [way.exact for way in ways] == sorted((way.exact for way in ways), reverse=True)
+
+
+def test_planning_does_not_import_diffusers():
+    code = "import sys, anyreel.families.wan.vae_costs; print('diffusers' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize("sizes", [{"rows": 1}, {"tile": 3}])
+def test_refuses_pieces_too_small(sizes):
+    with pytest.raises(SettingsError, match="at least"):
+        Decoding(**sizes)
