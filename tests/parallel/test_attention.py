@@ -146,3 +146,9 @@ def test_what_cannot_be_split_is_refused_before_anything_is_sent(monkeypatch, la
     monkeypatch.setattr(current, "split", Split(Team(members=(0, 1)), layout, {"video": 8}))
     with pytest.raises(UnsupportedError, match=message):
         parallel.attend(*random_qkv({"video": tokens}, 2), method)
+
+
+def test_one_rank_compiles_to_one_graph():
+    qkv = random_qkv({"video": 9}, 2)
+    compiled = torch.compile(lambda *qkv: parallel.attend(*qkv), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(*qkv), attention.attend(*qkv))

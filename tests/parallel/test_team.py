@@ -30,6 +30,14 @@ def test_parts_of_any_size_are_gathered_in_order(ranks, size, dtype):
         assert torch.equal(found, whole if rank == 1 else part_of(rank, dtype))
 
 
+def gather_corners(team):
+    return team.gather(torch.full((1, 3), float(team.rank))[:, 1], 0, "test").tolist()
+
+
+def test_a_single_value_may_have_any_stride(ranks):
+    assert ranks.run(2, gather_corners) == [[0, 1]] * 2
+
+
 def swap(team):
     sides = team.neighbours(torch.full((1,), -team.rank), torch.full((2,), team.rank), "test")
     return [side if side is None else side.tolist() for side in sides]

@@ -143,4 +143,5 @@ class Team:
 
     def _operation(self, call: Any, tensor: Tensor, rank: int) -> Any:
         # As bytes, since backends differ in the dtypes that they know.
-        return dist.P2POp(call, tensor.view(-1).view(torch.uint8), group=self.group, group_peer=self.members[rank])
+        flat = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+        return dist.P2POp(call, flat, group=self.group, group_peer=self.members[rank])
