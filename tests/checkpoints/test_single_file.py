@@ -1,6 +1,7 @@
 """A transformer from one safetensors or GGUF file."""
 
 import functools
+import itertools
 import pickle
 import shutil
 import sys
@@ -13,6 +14,8 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 
 from anyreel.checkpoints import load_model, load_pipeline, open_checkpoint, tensors, unused_tensors
+from anyreel.checkpoints.gguf_header import read_gguf_header
+from anyreel.checkpoints.source import Source
 from anyreel.errors import CheckpointError, SettingsError, UnsupportedError
 from tests import small_models
 from tests.checkpoints.originals import PIPELINES, RENAMED, converted, denoiser_name, original_weights
@@ -246,6 +249,19 @@ def test_unknown_quantization_is_refused(changes, message, saved, tmp_path):
     weights = original_weights(model) | {f"blocks.0.self_attn.q.{leaf}": value for leaf, value in changes.items()}
     with pytest.raises(UnsupportedError, match=message):
         load(folder, write(tmp_path / "a.safetensors", weights))
+
+
+def test_a_damaged_gguf_header_is_read_or_explained(tmp_path):
+    file = tmp_path / "a.gguf"
+    write_gguf(file, {"a.weight": torch.ones(4, 16), "b.weight": torch.ones(2, 32), "b.bias": torch.ones(2)}, Kind.Q8_0)
+    whole, refused = file.read_bytes(), 0
+    for position, byte in itertools.product(range(whole.index(b"b.bias") + 32), (0, 9, 255)):
+        file.write_bytes(whole[:position] + bytes([byte]) + whole[position + 1 :])
+        try:
+            read_gguf_header(Source("folder", tmp_path), file.name, len(whole))
+        except (CheckpointError, UnsupportedError):
+            refused += 1
+    assert refused > 100
 
 
 def test_other_mistakes(saved, tmp_path, monkeypatch):

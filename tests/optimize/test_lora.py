@@ -254,7 +254,7 @@ def test_merging_holds_one_slice_of_a_tensor_at_a_time(base, path, monkeypatch):
 
 def test_the_report_counts_matched_and_unused_keys(base, path):
     lora, _ = random_lora(base.weights, only="blocks.0.attn1", alpha=1.0)
-    strays = ["transformer.blocks.0.other.diff", "lora_te2_x.diff", "transformer.blocks.1.attn1.to_q.alpha"]
+    strays = ["transformer.blocks.0.other.diff", "vae.quant_conv.diff", "transformer.blocks.1.attn1.to_q.alpha"]
     adapters = base.resolve(write(path, lora | {name: torch.ones(1) for name in strays}) + ":0.5")
     (row,) = adapters.describe()
     assert sorted(row.pop("unused_keys")) == sorted(strays)

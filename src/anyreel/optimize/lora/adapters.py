@@ -140,8 +140,8 @@ def _choose_files(
 def _match(
     file: WeightFile, strength: float, checkpoint: Checkpoint, denoisers: Sequence[str], experts: Mapping[str, str]
 ) -> Adapter:
-    models = {name: component for name, component in checkpoint.components.items() if component.has_weights}
-    adapter = AdapterFile(file, models.keys() - {"transformer", "unet"})
+    adapter = AdapterFile(file, checkpoint.components.keys() - {"transformer", "unet"})
+    models = {x: part for x, part in checkpoint.components.items() if x in denoisers or x.startswith("text_encoder")}
     # A file that has layers for the second expert means its others for the first.
     general = [name for name in denoisers if name not in adapter.layers]
     left_out = set(experts.values()) - set(denoisers)
