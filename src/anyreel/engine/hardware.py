@@ -1,6 +1,7 @@
 """What the ranks of one video have to work with, as plain data. Each rank reports it before it loads any weights."""
 
 import socket
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
@@ -21,6 +22,7 @@ class RankHardware:
     host_total: int
     host_available: int
     host_used: int = 0  # The resident set of the rank's process.
+    has_libraries: bool = False  # Whether `host_used` counts Diffusers' models, imported.
     unified_memory: bool = False  # The device draws on the host's memory, so the two are one budget.
     threads: int = 1
     linked: frozenset[str] = frozenset()  # The devices of the same host that NVLink joins to this one.
@@ -41,6 +43,7 @@ class RankHardware:
             host_total=pool.total,
             host_available=pool.available,
             host_used=pool.used,
+            has_libraries="diffusers.models" in sys.modules,
             unified_memory=unified,
             threads=host.cpu_info().threads,
             linked=frozenset(str(devices[index]) for pair in pairs for index in pair if index != device.index),
