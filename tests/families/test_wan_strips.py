@@ -200,7 +200,7 @@ def test_decodings_shrink_and_put_tiles_last(size):
 
 
 def test_planning_does_not_import_diffusers():
-    code = "import sys, anyreel.families.wan.vae_costs; print('diffusers' in sys.modules)"
+    code = "import sys, anyreel.families.wan.tiny_weights; print('diffusers' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 

@@ -36,6 +36,7 @@ class Encoder:
             raise UnsupportedError("This VAE has attention within its levels (attn_scales). Use one of Wan's own.")
         self.device = device
         self._config, self._shape = dict(vae.config), VaeShape.of(vae.config)
+        self.pixels_per_latent = self._shape.scale * self._shape.patch
         storage = self._storage = Storage.on(device, vae.quant_conv.weight.dtype)
         encoder, middle = vae.encoder, vae.encoder.mid_block
         self._stem = layers.Stem(encoder.conv_in, storage)
@@ -63,7 +64,7 @@ class Encoder:
 
         They are in float32 at least, on the device. Of `decoding` only the strips count, so they are always exact.
         """
-        side = self._shape.scale * self._shape.patch
+        side = self.pixels_per_latent
         if image.ndim != 3 or len(image) != 3 or not image.numel() or image.shape[1] % side or image.shape[2] % side:
             raise SettingsError(
                 f"The encoder takes [3, height, width] in multiples of {side}, not {list(image.shape)}."

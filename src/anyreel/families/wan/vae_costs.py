@@ -63,7 +63,7 @@ def _decoding_cost(
     flops = tiles * (trunk.flops + whole.flops // ranks)
     # The picture, the pieces that it is joined from, and the caller's conversion to bytes.
     working = values * itemsize + 4 * picture * height * width
-    return _cost((trunk.weights + whole.weights) * itemsize, working, scratch, flops)
+    return with_overheads((trunk.weights + whole.weights) * itemsize, working, scratch, flops)
 
 
 def encoding_cost(config: Mapping[str, Any], size: Size, itemsize: int, decoding: Decoding | None = None) -> Cost:
@@ -86,7 +86,7 @@ def _encoding_cost(shape: VaeShape, size: Size, itemsize: int, rows: int | None)
     values = max(last.held + trunk.held + max(last.passing, trunk.passing), *(strip.peak for strip in strips))
     scratch = (last.seams + trunk.frames * trunk.frame(width)) * itemsize if len(spans) > 1 else 0
     working = values * itemsize + 4 * (3 * shape.latent_channels * math.prod(size))
-    return _cost((whole.weights + trunk.weights) * itemsize, working, scratch, whole.flops + trunk.flops)
+    return with_overheads((whole.weights + trunk.weights) * itemsize, working, scratch, whole.flops + trunk.flops)
 
 
 def decodings(config: Mapping[str, Any], size: Size, ranks: int = 1) -> list[Decoding]:
@@ -108,7 +108,7 @@ def _candidates(size: Size, ranks: int) -> Iterator[Decoding]:
             yield Decoding(tile // 8, tile)
 
 
-def _cost(weights: int, working: int, scratch: int, flops: int) -> Cost:
+def with_overheads(weights: int, working: int, scratch: int, flops: int) -> Cost:
     host = scratch if scratch <= IN_MEMORY_BYTES else 0
     return Cost(weights, int(working * _SLACK) + _LIBRARY_BYTES, host, scratch, flops)
 

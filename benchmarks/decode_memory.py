@@ -1,0 +1,135 @@
+"""The peak memory of Wan's VAE against its prediction, and over the length of a video.
+
+Run: python -m benchmarks.decode_memory [--only ways|length]
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from anyreel import platforms
+from anyreel.families.base import to_pixels
+from anyreel.families.wan import vae_costs
+from anyreel.families.wan.vae_shape import VaeShape
+from anyreel.media import FrameStore, plan_output
+from anyreel.optimize.decoding import Decoding
+from benchmarks.weights import random_weight
+
+_WAN22 = {"z_dim": 48, "patch_size": 2, "in_channels": 12, "out_channels": 12, "is_residual": True}
+_WAN22 |= {"base_dim": 160, "decoder_base_dim": 256, "latents_mean": [0.0] * 48, "latents_std": [1.0] * 48}
+
+
+def measure(config: dict, size: list[int], rows: int | None, tile: int | None, work: str, dtype: str) -> dict:
+    """The growth of this process's resident memory once the weights are in place, and the processor time."""
+    from diffusers import AutoencoderKLWan
+
+    from anyreel.families.wan.decoder import Decoder
+    from anyreel.families.wan.encoder import Encoder
+
+    device, shape, decoding = platforms.resolve_device("cpu"), VaeShape.of(config), Decoding(rows, tile)
+    with torch.device("meta"):
+        vae = AutoencoderKLWan(**config)
+    unused = "decoder." if work == "encode" else "encoder."
+    weights = {
+        name: random_weight(name, weight.shape, getattr(torch, dtype), seed=0)
+        for name, weight in vae.named_parameters()
+        if not name.startswith(unused)
+    }
+    vae.load_state_dict(weights, assign=True, strict=False)
+    model = (Encoder if work == "encode" else Decoder)(vae, device)
+    length, height, width = shape.pictures(size[0]), *(side * shape.scale * shape.patch for side in size[1:])
+    given = torch.rand(3, height, width) if work == "encode" else torch.randn(shape.latent_channels, *size)
+    del vae, weights
+    device.release_memory(collect_garbage=True)
+    if not device.reset_peak_memory():
+        sys.exit("This system cannot restart its count of peak memory. Use Linux.")
+    before, start = device.memory().peak, time.process_time()
+    if work == "encode":
+        model(given, length, decoding)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            target = plan_output(Path(folder, "video.mp4"), outputs=1, frames=length, width=width, height=height)
+            with FrameStore(target if work == "stream" else None) as store:
+                store.begin((1, length, height, width, 3))
+                for index, picture in enumerate(model(given, decoding)):
+                    store.put(0, index, to_pixels(picture * 0.5 + 0.5))
+                store.save()
+    return {"bytes": device.memory().peak - before, "seconds": time.process_time() - start}
+
+
+def _afresh(*case: object) -> dict:
+    """In a process of its own, whose heap holds nothing from another case."""
+    command = [sys.executable, "-m", "benchmarks.decode_memory", "--case", json.dumps(case)]
+    return json.loads(subprocess.check_output(command))
+
+
+def ways(config: dict, size: list[int], strips: list[int], works: list[str], dtype: str) -> None:
+    print("Peak beside the weights. Target: predicted / measured from 1.00 to 1.10")
+    itemsize = getattr(torch, dtype).itemsize
+    for work in works:
+        predict = vae_costs.encoding_cost if work == "encode" else vae_costs.decoding_cost
+        for count in strips:
+            decoding = Decoding(None if count == 1 else max(2, -(-size[1] // count)))
+            cost, seen = (
+                predict(config, size, itemsize, decoding),
+                _afresh(config, size, decoding.rows, None, work, dtype),
+            )
+            predicted = cost.working + cost.host
+            print(
+                f"{work} {decoding.describe():32} {seen['bytes'] / 1e6:6.0f} MB, predicted {predicted / 1e6:6.0f} MB "
+                f"({predicted / seen['bytes']:.2f}); {cost.scratch / 1e6:5.0f} MB put aside; "
+                f"{seen['seconds']:.1f} s of processor time",
+                flush=True,
+            )
+
+
+def length(config: dict, size: list[int], dtype: str) -> None:
+    shape = VaeShape.of(config)
+    longer = next(
+        frames for frames in range(size[0], 11 * size[0]) if shape.pictures(frames) >= 10 * shape.pictures(size[0])
+    )
+    short, long = (
+        _afresh(config, [frames, *size[1:]], None, None, "stream", dtype)["bytes"] for frames in (size[0], longer)
+    )
+    print(
+        f"Streamed to mp4: {shape.pictures(size[0])} frames {short / 1e6:.0f} MB, {shape.pictures(longer)} frames "
+        f"{long / 1e6:.0f} MB: {long / short - 1:+.1%}. Target: under +20%"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["ways", "length"])
+    parser.add_argument("--video", type=int, nargs=3, default=[9, 240, 416], metavar=("FRAMES", "HEIGHT", "WIDTH"))
+    parser.add_argument("--strips", type=int, nargs="+", default=[1, 4], help="how many; 1 is whole frames")
+    parser.add_argument("--work", nargs="+", choices=["decode", "encode"], default=["decode", "encode"])
+    parser.add_argument("--vae", choices=["2.1", "2.2"], default="2.1")
+    parser.add_argument("--vae-dim", type=int, help="a narrower VAE, for a quick look")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--case", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.case:
+        print(json.dumps(measure(*json.loads(arguments.case))))
+        return
+    config = dict(_WAN22) if arguments.vae == "2.2" else {}
+    if arguments.vae_dim:
+        config |= {"base_dim": arguments.vae_dim, "decoder_base_dim": arguments.vae_dim}
+    shape, (frames, height, width) = VaeShape.of(config), arguments.video
+    side = shape.scale * shape.patch
+    if frames % 4 != 1 or height % side or width % side:
+        parser.error(f"--video takes 4n+1 frames, and a height and a width that are multiples of {side}.")
+    size = [frames // 4 + 1, height // side, width // side]
+    if arguments.only != "length":
+        ways(config, size, arguments.strips, arguments.work, arguments.dtype)
+    if arguments.only != "ways":
+        length(config, size, arguments.dtype)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+import numpy as np
+import torch
+from PIL import Image
+
+import anyreel
+from anyreel import platforms
+from anyreel.checkpoints import load_model, open_checkpoint
+from anyreel.families.wan.encoder import Encoder
+from anyreel.families.wan.preview import Preview
+
+
+def test_a_preview_looks_like_the_bundled_models_first_frame():
+    device = platforms.resolve_device("cpu")
+    vae = load_model(open_checkpoint("demo").components["vae"], dtype=torch.float32, device=device.torch_device)
+    preview = Preview.fit(Encoder(vae, device))
+    with anyreel.Generator("demo", device="cpu") as generator:
+        result = generator.generate("a red circle moving left", seed=0, num_inference_steps=8)
+    picture = preview(result.latents[0])
+    expected = np.asarray(Image.fromarray(result.frames[0, 0]).reduce(4), float)
+    assert (picture.dtype, picture.shape) == (np.uint8, expected.shape)
+    # Far nearer than a picture of its mean colour.
+    assert np.square(picture - expected).mean() < 0.3 * expected.var((0, 1)).mean()
+    assert preview(result.latents[0] * np.nan).shape == picture.shape
