@@ -37,10 +37,10 @@ class PipelineStages:
 
     def __call__(self, job: Job, monitor: Monitor) -> Sample:
         with self.parts.prepared(job, monitor) as pipeline:
-            _tile_decoder(pipeline, not job.placement.decoding.exact)
-            return self._generate(pipeline, job.request, monitor)
+            return self._generate(pipeline, job, monitor)
 
-    def _generate(self, pipeline: Any, request: Request, monitor: Monitor) -> Sample:
+    def _generate(self, pipeline: Any, job: Job, monitor: Monitor) -> Sample:
+        request = job.request
         assert request.seed is not None
         batch = _BATCH if "batch_size" in self.family.parameters else 1
         starts = range(0, request.num_outputs, batch)
@@ -48,7 +48,8 @@ class PipelineStages:
         for call, start in enumerate(starts):
             seeds = range(request.seed + start, request.seed + min(start + batch, request.num_outputs))
             steps = StepWatcher(monitor, call, len(starts))
-            pictures = _pictures(self._call(pipeline, request, seeds, steps), monitor)
+            with self.parts.weights.placed(pipeline, job, monitor):
+                pictures = _pictures(self._call(pipeline, request, seeds, steps), monitor)
             for name, denoiser in find_denoisers(pipeline).items():
                 outcomes.note(call, name, denoiser)
             each = len(pictures) // len(seeds)  # A list among the pipeline's options can ask for several.
@@ -77,7 +78,7 @@ class PipelineStages:
             arguments.setdefault("callback_on_step_end", steps.keep_whole_latents)
 
         def decode(method: Callable[..., Any], vae: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            self.parts.enter("decode")
+            self.parts.weights.before_decoding()
             length = request.num_frames or 1
             monitor.advance("decode", steps.call * length, steps.calls * length)
             with self.device.platform.without_convolution_search():
@@ -115,7 +116,6 @@ class PipelineStages:
             # Some pipelines draw part of their randomness from the global generator.
             watches.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(seeds[0])
-            self.parts.enter("encode")
             if "prompt" in arguments:
                 monitor.advance("encode", steps.call, steps.calls)
             try:
@@ -128,13 +128,6 @@ class PipelineStages:
                     f"{type(pipeline).__name__} failed with {type(error).__name__}: {error}\n"
                     "Check the request, and its pipeline_options, against that pipeline's documentation."
                 ) from error
-
-
-def _tile_decoder(pipeline: Any, tiled: bool) -> None:
-    """Diffusers' own blended tiles, the planner's last resort."""
-    vae = getattr(pipeline, "vae", None)
-    if hasattr(vae, "use_tiling"):
-        vae.use_tiling = tiled  # type: ignore[union-attr]
 
 
 def _in_own_dtype(method: Callable[..., Any], vae: Any, *args: Any, **kwargs: Any) -> Any:
