@@ -23,6 +23,7 @@ class Model:
         self.left, self.known = seconds, {} if known is None else known
         self.clock = random.Random()  # Unseeded: no outcome may depend on it.
         self.runs = []
+        self.timed = [level for knob in self.knobs() for level in knob.levels if level.step_cost < 1]
 
     def knobs(self):
         def sparse(name, sparsity):
@@ -56,7 +57,8 @@ class Model:
             raise FailedError("It overflowed.")
         if (key := (label(settings), case)) not in self.known:
             steps = self.truth(settings)[1]
-            self.left -= steps / STEPS
+            used = [level for level in self.timed if settings | level.settings == settings]
+            self.left -= steps / STEPS * math.prod(level.step_cost for level in used)
             if self.left < 0:
                 raise OutOfTimeError
             self.runs.append(key)

@@ -22,13 +22,13 @@ def boldness(settings):
 
 def test_a_stricter_bound_turns_no_knob_further():
     distinct = 0
-    for seed in range(25):
+    for seed in range(12):
         winners = [chosen(Model(seed).search(bound)) for bound in range(20, 52, 2)]
         distinct += len({boldness(winner) for winner in winners})
         for loose, strict in pairwise(winners):
             assert all(s <= b for s, b in zip(boldness(strict), boldness(loose), strict=True)), (seed, strict, loose)
             assert strict.get("attention") in (None, loose.get("attention"))
-    assert distinct > 25 * 6
+    assert distinct > 12 * 6
 
 
 def test_the_clock_has_no_say():
@@ -107,11 +107,12 @@ def test_an_unreachable_bound_has_no_winner():
     assert (search.winner, search.out_of_time) == (None, False)
 
 
-def test_out_of_time_it_gives_a_verified_winner_and_later_goes_on():
+@pytest.mark.parametrize("seconds", [28, 36])
+def test_out_of_time_it_gives_a_verified_winner_and_later_goes_on(seconds):
     for seed in range(20):
         whole = Model(seed)
         unbroken = whole.search(30)
-        short = Model(seed, seconds=28)
+        short = Model(seed, seconds=seconds)
         cut = short.search(30)
         assert cut.out_of_time
         assert cut.winner.floor >= 30

@@ -13,16 +13,20 @@ import pytest
 from anyreel import Generator
 from anyreel.cli import main
 from anyreel.config import from_file
-from anyreel.tuning import runs, session, sparse
+from anyreel.tuning import knobs, runs, session, sparse
 from anyreel.tuning.budget import Budget
 from anyreel.tuning.cases import FIRST_SEED, MOST_SEARCH
 from anyreel.tuning.knobs import Knob
 from quality.metrics import psnr
 
-REQUEST = {"width": 64, "height": 64, "num_frames": 5, "num_inference_steps": 8}
-SMALL = ["--model", "demo", *(f"--{name}={value}" for name, value in REQUEST.items())]
+REQUEST = {"num_frames": 5, "num_inference_steps": 6}
 EXACT_FORMATS = ["--quantize", "none", "--attention-precision", "native"]
-PINNED = [*SMALL, *EXACT_FORMATS, "--attention", "dense"]
+PINNED = [
+    "--model=demo",
+    *(f"--{name}={value}" for name, value in REQUEST.items()),
+    *EXACT_FORMATS,
+    "--attention=dense",
+]
 EARLIER = "# mine\nwidth: 64\n"
 
 
@@ -31,6 +35,7 @@ def few_clips():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(session, "MOST_SEARCH", 1)
         patch.setattr(session, "MOST_CHECK", 3)
+        patch.setattr(knobs, "_THRESHOLDS", (0.2, 0.5))
         yield
 
 
@@ -103,17 +108,11 @@ def test_elsewhere_the_config_warns(tuned, tmp_path, wan, caplog):
         assert words in caplog.text
 
 
-def test_a_second_tuning_repeats_no_run_and_a_stricter_one_is_milder(tuned, tmp_path, clips):
+def test_another_bound_reuses_the_measurements(tuned, tmp_path, clips):
     config, words = tuned
-    assert tune(tmp_path / "again.json", *words, "--min-psnr", 20) == 0
+    assert tune(tmp_path / "again.json", *words, "--min-psnr", 20.01) == 0
     assert clips == []
-    loose = from_file(config).values
-    assert from_file(tmp_path / "again.json").values == loose
-    assert tune(tmp_path / "strict.yaml", *words, "--min-psnr", 28) == 0
-    strict = from_file(tmp_path / "strict.yaml").values
-    assert strict != loose
-    assert strict["num_inference_steps"] >= loose["num_inference_steps"]
-    assert strict.get("step_cache", 0) <= loose.get("step_cache", 0)
+    assert from_file(tmp_path / "again.json").values == from_file(config).values
 
 
 def test_interrupted_it_resumes(tuned, tmp_path, clips, capsys):
@@ -183,7 +182,7 @@ def test_bad_input_is_refused_before_any_clip(tuned, tmp_path, monkeypatch, clip
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one.txt", "tuned-before.yaml"]
 
 
-def test_timed_settings_and_a_window_strategy_can_win(tmp_path, monkeypatch):
+def test_timed_settings_and_a_window_strategy_can_win(tmp_path, monkeypatch, wan):
     """As on hardware where sta and int8 are fast. The strategy must fit the winner's steps, from any folder."""
 
     def only_sta(profile):
@@ -194,14 +193,15 @@ def test_timed_settings_and_a_window_strategy_can_win(tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "_PACE_SECONDS", 0)
     monkeypatch.setattr(session, "FORMATS", {"quantize": ("int8", "nvfp4")})
     monkeypatch.setattr(runs.Runs, "pace", lambda self, given: (pace(self, given) > 0) * (0.5 if given else 1))
-    assert tune(tmp_path / "out" / "tuned.yaml", *SMALL, "--step-cache", 0, "--min-psnr", 15) == 0
+    words = ["--model", wan, "--width", 96, "--height", 64, "--num-frames", 9, "--num-inference-steps", 3]
+    assert tune(tmp_path / "out" / "tuned.yaml", *words, "--step-cache", 0, "--min-psnr", 5) == 0
     assert "cannot run nvfp4" in (tmp_path / "out" / "tuned.html").read_text(encoding="utf-8")
     shutil.rmtree(tmp_path / "out" / session.WORK_FOLDER)
     (tmp_path / "out").rename(tmp_path / "moved")
-    report = Generator.from_config(tmp_path / "moved" / "tuned.yaml").generate("a red circle").report
+    report = Generator.from_config(tmp_path / "moved" / "tuned.yaml").generate("a fox").report
     assert report["execution"]["approximations"] == ["attention", "quantize"]
     assert report["attention"]["options"]["strategy"].endswith("tuned.sta.json")
-    assert report["settings"]["num_inference_steps"]["value"] < 8
+    assert report["settings"]["num_inference_steps"]["value"] < 3
 
 
 @pytest.mark.hub

@@ -27,8 +27,8 @@ class Findings:
         if (winner := self.search.winner) is None:
             return [self._why_nothing()]
         return [
-            f"With {label(winner.settings)}, denoising does {winner.cost:.0%} of the exact run's work, and by the clock "
-            f"it was {winner.speedup:.2f}× as fast.",
+            f"With {label(winner.settings)}, denoising does {winner.cost:.0%} of the exact run's work, "
+            f"and by the clock it was {winner.speedup:.2f}× as fast.",
             f"On {len(winner.readings)} clips that the search did not use, PSNR averaged {winner.psnr:.1f} dB, and "
             f"the worst was {min(winner.psnrs):.1f} dB. With 95% confidence, {FUTURE_CLIPS} more would average "
             f"{winner.floor:.1f} dB or better; the bound is {self.bound:g} dB.",

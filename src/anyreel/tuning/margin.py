@@ -21,5 +21,9 @@ def psnr(frames: np.ndarray, exact: np.ndarray) -> float:
 
 def floor(psnrs: Sequence[float]) -> float:
     """What the mean of FUTURE_CLIPS more clips exceeds with 95% confidence: a normal sample's prediction bound."""
-    t = _T[min(len(psnrs) - 1, len(_T)) - 1]
-    return fmean(psnrs) - t * stdev(psnrs) * math.sqrt(1 / len(psnrs) + 1 / FUTURE_CLIPS)
+    return fmean(psnrs) - width(len(psnrs)) * stdev(psnrs)
+
+
+def width(clips: int) -> float:
+    """How far the floor lies under the mean of this many clips, in standard deviations."""
+    return _T[min(clips - 1, len(_T)) - 1] * math.sqrt(1 / clips + 1 / FUTURE_CLIPS)

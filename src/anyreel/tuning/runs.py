@@ -97,7 +97,8 @@ class Runs:
     def read(self, settings: Settings, case: Case) -> Reading:
         if (known := self._journal.get(["reading", settings, case])) is not None:
             return Reading(*known)
-        self.plan(settings)
+        if self._missing_references(case):
+            self.plan(settings)  # What is refused needs no references.
         frames, reference = self._reference(case)
         watch = _Watch(self._budget)
         with _as_failure():

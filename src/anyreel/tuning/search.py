@@ -24,7 +24,7 @@ _LEAST_GAIN = 0.97  # A rung costs at most this much of the one below.
 # The step cache meets fewer steps where it first halves the work or falls to this PSNR.
 _DUEL_COST, _DUEL_PSNR = 0.5, 30.0
 _TRIALS_AFTER_DUEL = 3  # that it must leave time for
-_USUAL_SHORTFALL = 3.0  # dB between the search's mean and the check's floor, until a check has told
+_USUAL_SPREAD = 3.0  # dB, from clip to clip
 _SPARE = 1.15  # on estimates of time
 
 Position = Mapping[Knob, int]  # the level of each knob in use
@@ -216,11 +216,12 @@ class Search:
 
     def _trial(self, settings: Settings, step_cost: float, cases: Sequence[Case], more: int = 0) -> Trial:
         """Measure on the search's cases, unless that would leave no time for `more` trials and a check."""
-        bench, cost = self._bench, min([1.0, *(each.cost for each in self.trials.values() if self._holds(each))])
+        bench, safe = self._bench, self._safe_rung(self.ladder)
+        cost = safe.cost if safe else 1.0
         if needed := bench.estimate(settings, cases, self._top.cost):
             # The extra case stands for the comparison with fewer steps.
             reserve = bench.estimate(settings, [*self._cases.check, self._cases.check[0]], cost)
-            reserve += more * bench.estimate(settings, self._cases.search, cost)
+            reserve += more * bench.estimate(settings, self._cases.search, 1.0)
             if _SPARE * (needed + reserve) > bench.seconds_left():
                 raise OutOfTimeError
         trial = self._measure(settings, step_cost, cases)
@@ -229,8 +230,13 @@ class Search:
             logger.info("Tried %s: %.1f dB for %.0f%% of the work.", label(settings), trial.psnr, 100 * trial.cost)
         return trial
 
-    def _holds(self, trial: Trial) -> bool:
-        return trial.psnr - _USUAL_SHORTFALL >= self._bound
+    def _safe_rung(self, rungs: Sequence[Trial]) -> Trial | None:
+        """The highest that is likely to pass its check, or else the lowest. Time is kept for checking it."""
+        search, check = len(self._cases.search), len(self._cases.check)
+        # The check's margin, and twice the usual difference between the two means.
+        shortfall = _USUAL_SPREAD * (margin.width(check) + 2 * math.sqrt(1 / search + 1 / check))
+        likely = [rung for rung in rungs if rung.psnr - shortfall >= self._bound]
+        return likely[-1] if likely else rungs[0] if rungs else None
 
     def _measure(self, settings: Settings, step_cost: float, cases: Sequence[Case]) -> Trial:
         try:
@@ -241,13 +247,12 @@ class Search:
 
     def _check(self) -> None:
         """Step down the ladder until a rung holds the bound, with a margin, on cases that the search did not use."""
-        shortfall = _USUAL_SHORTFALL
-        for rung in reversed(self.ladder):
-            needed = _SPARE * self._bench.estimate(rung.settings, self._cases.check, rung.cost)
-            again = _SPARE * self._bench.estimate(self.ladder[0].settings, self._cases.check, rung.cost)
-            doubtful = rung.psnr - shortfall < self._bound and rung is not self.ladder[0]
-            if needed and doubtful and needed + again > self._bench.seconds_left():
-                self.out_of_time = True  # The last check that fits goes to a rung that is likely to pass.
+        for height, rung in reversed(list(enumerate(self.ladder, 1))):
+            safe = self._safe_rung(self.ladder[:height])
+            assert safe is not None
+            needed, again = (self._bench.estimate(each.settings, self._cases.check, each.cost) for each in (rung, safe))
+            if needed and rung is not safe and _SPARE * (needed + again) > self._bench.seconds_left():
+                self.out_of_time = True
                 continue
             logger.info("Checking %s on %d unseen clips.", label(rung.settings), len(self._cases.check))
             try:
@@ -262,7 +267,6 @@ class Search:
             if check.floor >= self._bound:
                 self.winner = check
                 return
-            shortfall = rung.psnr - check.floor
 
     def _set_against_fewer_steps(self, winner: Trial) -> None:
         for count in range(1, len(self._cases.check) + 1):
