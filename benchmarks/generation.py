@@ -23,6 +23,7 @@ from anyreel import platforms
 from anyreel.checkpoints import open_checkpoint
 from anyreel.media import check_writable, write_text_atomically
 from benchmarks.checkpoint import Shape, build
+from benchmarks.memory import MOST_OVER, MOST_UNDER
 from quality.metrics import psnr
 from quality.prompts import PROMPT_SET
 from quality.reader import read_clip
@@ -35,6 +36,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "int8 attention": {"attention_precision": "int8"},
     "step cache": {"step_cache": 0.05},
     "int8, vsa and compile": {"quantize": "int8", "attention": "vsa", "compile": True},
+    **{f"offload {name}": {"offload": name} for name in ("components", "host", "disk")},
+    "int8 from the host": {"quantize": "int8", "offload": "host"},
+    # The timed model's text encoder is cut short, so it is offloaded by name, as a whole one would be on such a card.
+    "12 GB card": {"memory_limit": "12GB", "offload": "components"},
 }
 _SCENE = PROMPT_SET[0]
 _PARITY_DB = 50
@@ -76,17 +81,26 @@ def _rows(device: platforms.Device, options: argparse.Namespace) -> Iterator[Row
 
 
 def _check_pictures(device: platforms.Device, variants: dict[str, dict[str, Any]]) -> Iterator[Row]:
-    """In float32 the frames must match stock's. In the device's own dtype they must show what was asked for."""
+    """In float32 the frames must match stock's. In the device's own dtype they must show what was asked for.
+
+    Offloading must change nothing at all.
+    """
     demo = open_checkpoint("demo")
     request = {name: value for name, value in demo.profile["defaults"].items() if name != "fps"}
     with platforms.tf32(False):
         expected = _stock(demo.folder, device, torch.float32, request)(_SCENE.prompt)
 
+    def generate(settings: dict[str, Any]) -> anyreel.Result:
+        with anyreel.Generator("demo", device=str(device), **settings) as generator:
+            return generator.generate(_SCENE.prompt, seed=0, **request)
+
     def check(settings: dict[str, Any]) -> Row:
-        result = anyreel.Generator("demo", device=str(device), **settings).generate(_SCENE.prompt, seed=0, **request)
+        result = generate(settings)
         reading, decibels = read_clip(result.frames[0]), psnr(result.frames[0], expected)
         shown = (reading.colour, reading.direction) == (_SCENE.colour, _SCENE.direction)
         matches = decibels >= _PARITY_DB or "dtype" not in settings
+        if "offload" in settings:
+            matches = np.array_equal(result.frames, generate(settings | {"offload": "none"}).frames)
         passed = shown and matches and result.report["outcomes"].get("compiled", True)
         return {"psnr": min(decibels, 100.0), "passed": bool(passed)}
 
@@ -111,7 +125,11 @@ def _time(
 
     def ours(settings: dict[str, Any]) -> Row:
         with anyreel.Generator(folder, device=str(device), seed=0, **settings, **request) as generator:
-            return timed(generator.generate)
+            row = timed(generator.generate)
+            row["predicted_gb"] = generator.plan("a fox crossing a frozen lake")["memory"]["peak"]["device_bytes"] / 1e9
+        if "memory_limit" in settings:
+            row["passed"] = -MOST_UNDER <= row["predicted_gb"] / row["peak_gb"] - 1 <= MOST_OVER and row["peak_gb"] < 12
+        return row
 
     stock = timed(_stock(folder, device, device.fastest_dtype().dtype, request))
     device.release_memory(collect_garbage=True)

@@ -180,3 +180,15 @@ def test_the_real_builds_targets_are_understood():
     (platform,) = [platform for platform in platforms.all_platforms() if platform.name == "cuda"]
     kepler = platforms.Properties(name="K80", supports=platforms.Support(), capability=platforms.Capability(3, 7))
     assert not torch.cuda.get_arch_list() or "an older CUDA" in platform.obstacle(kepler)
+
+
+@pytest.mark.parametrize(("before", "share", "inside"), [(1.0, 0.25, 0.25), (0.1, 0.25, 0.1), (1.0, 2, 1.0)])
+def test_the_allocator_s_limit_only_tightens_and_is_put_back(machine, before, share, inside):
+    machine.install("cuda")
+    card = machine.cards[0]
+    card.fraction = before
+    with platforms.resolve_device().limited_to(int(share * card.total)) as enforced:
+        assert (enforced, card.fraction) == (True, inside)
+    assert card.fraction == before
+    with platforms.resolve_device("cpu").limited_to(1) as enforced:
+        assert not enforced

@@ -24,6 +24,7 @@ class Card:
     used: int = 3 * GIB
     reserved: int = 5 * GIB
     peak: int = 7 * GIB
+    fraction: float = 1.0  # Of `total`, that the allocator may take.
     integrated: bool = False
     bf16: bool = True
     float64: bool = True
@@ -145,6 +146,14 @@ class _Gpu(_Streams):
 
 
 class Cuda(_Gpu):
+    def get_per_process_memory_fraction(self, device=None):
+        return self._runtime.card(device, context=True).fraction
+
+    def set_per_process_memory_fraction(self, fraction, device=None):
+        if not isinstance(fraction, float) or not 0 <= fraction <= 1:
+            raise ValueError(f"Invalid fraction value: {fraction}")
+        self._runtime.card(device, context=True).fraction = fraction
+
     def get_arch_list(self):
         return self._runtime.targets
 

@@ -15,11 +15,12 @@ from anyreel.optimize.decoding import Decoding
 from anyreel.optimize.linears import is_large_linear
 from anyreel.optimize.offload.cache import is_worth_caching
 from anyreel.optimize.offload.naming import find_blocks
-from anyreel.optimize.placement import Placement
 
-# A text encoder's blocks are streamed unless everything is resident. A denoiser's follow `offload`. A "whole" model is
+# An encoder's blocks are streamed unless everything is resident. A denoiser's follow `offload`. A "whole" model is
 # resident or not loaded, and a "passing" one is loaded for its stage alone.
-Role = Literal["text", "denoiser", "whole", "passing"]
+Role = Literal["encoder", "denoiser", "whole", "passing"]
+# A loaded vocabulary is a trie, of so many times the size of its file. Measured on one as large as UMT5's.
+_TOKENIZER_GROWTH = 20
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class Footprint(ABC):
         """From the fastest to the smallest."""
 
     @abstractmethod
-    def stages(self, placement: Placement) -> list[Stage]: ...
+    def stages(self, chunked: bool, decoding: Decoding) -> list[Stage]:
+        """In the order that they run."""
 
 
 class BlockCount(NamedTuple):
@@ -117,9 +119,5 @@ def count_weights(component: Component) -> WeightCount:
 
 
 def tokenizer_bytes(component: Component) -> int:
-    """A loaded vocabulary is a trie of many times its file's size."""
     listed = component.source.files(component.name)
     return _TOKENIZER_GROWTH * max(listed.values(), default=0)
-
-
-_TOKENIZER_GROWTH = 25

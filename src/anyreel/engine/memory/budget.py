@@ -6,12 +6,10 @@ from typing import Self
 from anyreel.engine.hardware import Hardware
 from anyreel.engine.memory.peaks import Peak
 
-# A process that has imported torch, Diffusers and transformers, and has run their kernels. Measured on Linux.
-_RUNTIME = 850_000_000
-# What running adds to a process that already held more than that.
-_RUNTIME_GROWTH = 100_000_000
+# What importing Diffusers and transformers adds to a process, and what running kernels does. Measured on Linux.
+_LIBRARIES, _KERNELS = 300_000_000, 70_000_000
 # An accelerator's context and its libraries' workspaces, which its allocator does not count.
-_CONTEXT = 700_000_000
+CONTEXT = 700_000_000
 # Room for an error in the prediction; and on an accelerator, for the gaps in its allocator's cache.
 _MARGIN, _ACCELERATOR_MARGIN = 1.05, 1.10
 
@@ -32,7 +30,7 @@ class Budget:
         unified, host = hardware.unified_memory, hardware.host_available + hardware.host_used
         there_is = min(host, hardware.available + hardware.host_used) if unified else hardware.available
         device = min(there_is, limit or there_is)
-        runtime = max(_RUNTIME, hardware.host_used + _RUNTIME_GROWTH)
+        runtime = hardware.host_used + _KERNELS + (0 if hardware.ranks[0].has_libraries else _LIBRARIES)
         return cls(hardware.ranks[0].name, device, device if unified else host, unified, runtime, device < there_is)
 
     def predicted(self, peak: Peak) -> Peak:
@@ -43,7 +41,7 @@ class Budget:
     def needed(self, peak: Peak) -> Peak:
         """The least budget in which a stage is planned."""
         peak = self.predicted(peak)
-        device = peak.device * _MARGIN if self.unified else peak.device * _ACCELERATOR_MARGIN + _CONTEXT
+        device = peak.device * _MARGIN if self.unified else peak.device * _ACCELERATOR_MARGIN + CONTEXT
         return Peak(int(device), int(peak.host * _MARGIN))
 
     def holds(self, peak: Peak) -> bool:

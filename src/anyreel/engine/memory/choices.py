@@ -1,7 +1,7 @@
 """The placements that the settings allow, from the fastest to the smallest, and what each would take."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from anyreel.engine.memory.budget import Budget
@@ -48,10 +48,13 @@ def footprint_of(family: Family, execution: Execution, settings: EngineSettings,
 def choices(footprint: Footprint, settings: EngineSettings, job: Job, budget: Budget) -> Iterator[Choice]:
     decodings = [decoding for decoding in footprint.decodings() if decoding.exact or settings.decoder != "full"]
     chunking = (False, True) if footprint.chunks else (False,)
-    ladder = product(enumerate(decodings), chunking, enumerate(_weights(settings, job, budget)))
-    for (cut, decoding), chunked, (step, (offload, release)) in ladder:
-        placement = Placement(offload, release, chunked, decoding)
-        yield Choice(placement, stage_peaks(footprint, placement, job, unified=budget.unified), (cut, chunked, step))
+    weights = _weights(settings, job, budget)
+    for (cut, decoding), chunked in product(enumerate(decodings), chunking):
+        stages = footprint.stages(chunked, decoding)
+        for step, (offload, release) in enumerate(weights):
+            placed = replace(job, placement=Placement(offload, release, chunked, decoding))
+            peaks = stage_peaks(footprint, stages, placed, unified=budget.unified)
+            yield Choice(placed.placement, peaks, (cut, chunked, step))
 
 
 def _weights(settings: EngineSettings, job: Job, budget: Budget) -> list[tuple[Offload, bool]]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import psutil
 
+from anyreel.engine.memory.budget import CONTEXT
 from anyreel.platforms import Device
 
 
@@ -29,5 +30,5 @@ def holding_to(device: Device, limit: int | None) -> Iterator[Callable[[], None]
             if (size := held()) > limit:
                 raise MemoryError(f"{size / 1e9:.2f} GB are in use, and memory_limit is {limit / 1e9:.2f} GB.")
 
-    with device.limited_to(limit) as enforced:
+    with device.limited_to(limit if device.properties.unified_memory else max(0, limit - CONTEXT)) as enforced:
         yield (lambda: None) if enforced else check

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from anyreel.engine.hardware import Hardware
@@ -12,7 +13,7 @@ from anyreel.engine.memory.peaks import Peak, is_cached, source_of, stage_peaks
 from anyreel.engine.memory.refusal import Trial, gigabytes, refusal
 from anyreel.engine.memory.speed import Speed, find_speed
 from anyreel.families.base import Execution, Family, Job
-from anyreel.families.footprint import Footprint
+from anyreel.families.footprint import Footprint, Stage
 from anyreel.optimize.placement import Placement
 from anyreel.settings import EngineSettings
 
@@ -54,7 +55,7 @@ class MemoryPlan:
             "placement": choice.placement.describe(),
             "unified": budget.unified,
             "budget": {"device_bytes": budget.device, "host_bytes": budget.host},
-            "peak": _described(Peak(*map(max, zip(*(vars(peak).values() for peak in stages.values()), strict=True)))),
+            "peak": _described(reduce(Peak.at_least, stages.values())),
             "stages": {name: _described(peak) for name, peak in stages.items()},
             **self.facts,
         }
@@ -76,16 +77,17 @@ def plan_memory(
         raise refusal(trial, Budget.of(hardware, None))
     chosen = fitting[0]
     placement = chosen.placement
+    job = replace(job, placement=placement)
 
-    stages = footprint.stages(placement)
+    stages = footprint.stages(placement.chunked, placement.decoding)
     speed = find_speed(execution, hardware, sum(sum(vars(stage.work).values()) for stage in stages))
-    seconds = None if speed is None else _seconds(footprint, placement, job, speed)
+    seconds = None if speed is None else _seconds(footprint, stages, job, speed)
     if seconds is not None and seconds["total"] > _DAY:
         days = seconds["total"] / _DAY
         warnings.append(f"This will take about {days:,.1f} days here. Fewer frames or steps would shorten it.")
     facts = {
         "download_bytes": family.checkpoint.download_bytes + job.adapters.download_bytes,
-        "cache_bytes": sum(model.flat for model in footprint.models.values() if is_cached(model, placement, job)),
+        "cache_bytes": sum(model.flat for model in footprint.models.values() if is_cached(model, job)),
         "scratch_bytes": max(stage.scratch for stage in stages),
         "expected_seconds": seconds,
         "notes": [*footprint.notes, *_time_notes(execution)],
@@ -104,9 +106,9 @@ def room_for_blocks(
     if settings.offload in ("host", "disk") or not blocks:
         return blocks, None
     placement = Placement() if settings.offload == "none" else Placement("components", release=True)
-    return blocks, max(
-        0, blocks + budget.spare(stage_peaks(footprint, placement, job, unified=budget.unified)["denoise"])
-    )
+    stages = footprint.stages(placement.chunked, placement.decoding)
+    peaks = stage_peaks(footprint, stages, replace(job, placement=placement), unified=budget.unified)
+    return blocks, max(0, blocks + budget.spare(peaks["denoise"]))
 
 
 def _is_below(choice: Choice, other: Choice) -> bool:
@@ -115,7 +117,7 @@ def _is_below(choice: Choice, other: Choice) -> bool:
 
 def _might_fit(footprint: Footprint, smallest: Choice, budget: Budget) -> bool:
     """Whether it fits if the working memory is half of the estimate."""
-    stages = footprint.stages(smallest.placement)
+    stages = footprint.stages(smallest.placement.chunked, smallest.placement.decoding)
     return all(
         budget.holds(peak + Peak(-max(stage.working for stage in stages if stage.name == name) // 2))
         for name, peak in smallest.peaks.items()
@@ -142,11 +144,11 @@ def _advice(trial: Trial, placement: Placement) -> list[str]:
     return advice
 
 
-def _seconds(footprint: Footprint, placement: Placement, job: Job, speed: Speed) -> dict[str, float]:
+def _seconds(footprint: Footprint, stages: list[Stage], job: Job, speed: Speed) -> dict[str, float]:
     seconds: defaultdict[str, float] = defaultdict(float)
-    for stage in footprint.stages(placement):
+    for stage in stages:
         model = footprint.models[stage.model]
-        streamed = 0 if source_of(model, placement, job) == "device" else model.flat * stage.passes
+        streamed = 0 if source_of(model, job) == "device" else model.flat * stage.passes
         seconds[stage.name] += speed.seconds(stage.work, streamed)
     return {**seconds, "total": sum(seconds.values())}
 

@@ -18,7 +18,6 @@ from torch.nn import functional as F
 from anyreel import platforms
 from anyreel.attention import attend
 from anyreel.engine.hardware import Hardware
-from anyreel.errors import OutputError
 from anyreel.families.base import Execution
 from anyreel.families.footprint import Work
 from anyreel.kernels.linear.build import build_linear
@@ -86,17 +85,15 @@ def _known(execution: Execution, threads: int) -> Speed | None:
 
 def _measure(execution: Execution, threads: int) -> Speed:
     """Takes a second or two. `threads` is how many a rank has, on a CPU."""
-    from anyreel.media import write_text_atomically
-
     device = execution.device
     with device.activated(), device.inference_mode(), platforms.limit_threads() as used, platforms.tf32(False):
         share = min(1, threads / used) if device.torch_device.type == "cpu" else 1
         speed = Speed(*(rate * share for rate in _rates(execution)))
     device.release_memory()
-    with suppress(OSError, OutputError):  # Then it is measured again next time.
+    with suppress(OSError):  # A file that is missing or cut short only means another measurement.
         file = _file(execution, threads)
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_text_atomically(file, json.dumps(asdict(speed)))
+        file.write_text(json.dumps(asdict(speed)))
     return speed
 
 

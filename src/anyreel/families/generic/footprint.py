@@ -17,7 +17,6 @@ from anyreel.families.denoisers import is_denoiser, is_text_encoder
 from anyreel.families.footprint import Footprint, ModelSize, Stage, Work, count_weights, tokenizer_bytes
 from anyreel.families.generic.sizes import grid_tokens, size_rules
 from anyreel.optimize.decoding import Decoding
-from anyreel.optimize.placement import Placement
 
 _FLOAT = torch.float32.itemsize
 _TEXT_TOKENS = 512
@@ -26,6 +25,7 @@ _LARGEST_BATCH = 16
 # Tensors alive at once: of [tokens, width] in a transformer's block, of the first level in a UNet, and of the widest
 # layer at full size in an autoencoder.
 _IN_BLOCK, _IN_UNET, _IN_AUTOENCODER = 18, 16, 4.5
+_IN_OWN_BLOCK = 10  # where our own forward takes the wide layers a few tokens at a time
 _COPIES_OF_PICTURES = 4  # in float32, on their way from the autoencoder to bytes
 _VIDEO_FRAMES_AT_ONCE = 17  # Most video autoencoders decode a few latent frames at a time.
 _IMAGE_TILES, _VIDEO_TILE = (64, 32), 32
@@ -62,10 +62,10 @@ class PipelineFootprint(Footprint):
         tiles = _IMAGE_TILES if self._vae and self._vae.class_name == "AutoencoderKL" else (_VIDEO_TILE,)
         return [Decoding(), *(Decoding(tile=tile) for tile in tiles if tile < longest)]
 
-    def stages(self, placement: Placement) -> list[Stage]:
+    def stages(self, chunked: bool, decoding: Decoding) -> list[Stage]:
         encoders = [name for name in self._weighty if is_text_encoder(name)]
         stages = [*map(self._encode, encoders), self._denoise()]
-        return stages if self._vae is None else [*stages, self._decode(self._vae, placement.decoding)]
+        return stages if self._vae is None else [*stages, self._decode(self._vae, decoding)]
 
     def _notes(self) -> list[str]:
         notes = [
@@ -94,7 +94,7 @@ class PipelineFootprint(Footprint):
         if is_denoiser(component.name):
             return ModelSize.of("denoiser", component, execution, execution.dtype, stays=True)
         if is_text_encoder(component.name):
-            return ModelSize.of("text", component, execution, execution.dtype, stays=True)
+            return ModelSize.of("encoder", component, execution, execution.dtype, stays=True)
         dtype = execution.vae_dtype if component.is_autoencoder else execution.dtype
         return ModelSize("whole", component.parameter_count * dtype.itemsize, stays=True)
 
@@ -121,8 +121,8 @@ class PipelineFootprint(Footprint):
     def _denoise(self) -> Stage:
         request, config = self._request, self._config
         assert request.width and request.height
-        is_embedded = "guidance_embeds" in config
-        branches = 2 if (request.guidance_scale or 0) > 1 and not is_embedded else 1
+        # The two that we speed up take guidance as an input. Others run a second branch, most in the same batch.
+        branches = 2 if (request.guidance_scale or 0) > 1 and not self.chunks else 1
         passes = (request.num_inference_steps or 50) * request.num_outputs * branches
         weights = 0 if self._main is None else sum(map(sum, count_weights(self._main).blocks))
         if channels := config.get("block_out_channels"):
@@ -136,7 +136,7 @@ class PipelineFootprint(Footprint):
             every = self._shape.tokens if self._shape else grid_tokens(self._vae_config, config, request) + _TEXT_TOKENS
             layers = self._shape.layers if self._shape else config.get("num_layers") or 1
             tokens = math.ceil(every / self._job.layout.sequence)
-            values = _IN_BLOCK * branches * self._pictures * tokens * width
+            values = (_IN_OWN_BLOCK if self.chunks else _IN_BLOCK) * branches * self._pictures * tokens * width
             # Modulation sees one row, and with two streams each token meets only half of the other weights.
             used = min(weights, 12 * width**2 * layers) if "num_single_layers" in config else weights
             work = Work(passes * 2 * used * tokens, passes * 4 * layers * tokens * every * width)

@@ -7,16 +7,20 @@ import torch
 
 from anyreel.families.base import Execution, Job
 from anyreel.families.footprint import Footprint, ModelSize, Stage, Work, count_weights, tokenizer_bytes
+from anyreel.families.speedups import Speedups
 from anyreel.families.wan import vae_costs
 from anyreel.families.wan.family import WanFamily, uses_guidance
 from anyreel.optimize.decoding import Decoding
-from anyreel.optimize.placement import Placement
 from anyreel.optimize.rows import row_limit
 
 _FLOAT = torch.float32.itemsize
 _TEXT_TOKENS, _PICTURE_TOKENS = 512, 257
 # Tensors the size of the latents: UniPC's history, the guidance branches, and a copy of both to save.
 _SAMPLER_LATENTS, _STEP_CACHE_LATENTS = 14, 22
+# What a sparse method adds to attention, in tensors the size of the queries, where that is more than its tables.
+_FOR_METHOD = {"svg2": 8}
+# On a CPU, the freed temporaries of so many chunks stay resident.
+_HOLES_IN_HEAP = 6
 
 
 class WanFootprint(Footprint):
@@ -31,7 +35,7 @@ class WanFootprint(Footprint):
         self._wide = torch.float32 if execution.dtype == torch.float16 else execution.dtype
         self._from_image = job.request.image is not None or family.needs_image()
 
-        text = ModelSize.of("text", components["text_encoder"], execution, self._wide, stays=False)
+        text = ModelSize.of("encoder", components["text_encoder"], execution, self._wide, stays=False)
         self.models = {"text_encoder": replace(text, outside=0)}  # Its embedding table stays in its file.
         for name in family.variant.experts:
             self.models[name] = ModelSize.of("denoiser", components[name], execution, execution.dtype, stays=False)
@@ -40,23 +44,27 @@ class WanFootprint(Footprint):
         self.models["decoder"] = ModelSize("whole", decoder, loading=decoder)
         if self._from_image:
             self.models["encoder"] = ModelSize("passing", encoder, loading=encoder)
-        if self._from_image and family.sees_pictures:
-            self.models["image_encoder"] = ModelSize("passing", components["image_encoder"].parameter_count * _FLOAT)
+        if family.sees_pictures:
+            clip, exact = components["image_encoder"], replace(execution, speedups=Speedups())
+            self.models["image_encoder"] = ModelSize.of("encoder", clip, exact, torch.float32, stays=True)
         self.host = tokenizer_bytes(components["tokenizer"])
 
     def decodings(self) -> list[Decoding]:
         return vae_costs.decodings(self._components["vae"].config, self._latent[1:], self._job.layout.size)
 
-    def stages(self, placement: Placement) -> list[Stage]:
+    def stages(self, chunked: bool, decoding: Decoding) -> list[Stage]:
         request, experts = self._request, self._family.variant.experts
         stages = [self._encode_text()]
         if "image_encoder" in self.models:
-            size = self.models["image_encoder"].outside
-            stages.append(Stage("encode", "image_encoder", size // 32, work=Work(size / 2 * _PICTURE_TOKENS)))
+            clip = self._components["image_encoder"]
+            # The output of every layer is kept.
+            values = _PICTURE_TOKENS * clip.config["hidden_size"] * (clip.config["num_hidden_layers"] + 16)
+            work = Work(2 * clip.parameter_count * _PICTURE_TOKENS)
+            stages.append(Stage("encode", "image_encoder", values * _FLOAT, work=work))
         if "encoder" in self.models:
-            stages.append(_vae_stage("encode", "encoder", self._encoding(placement.decoding), 1))
-        stages += [self._denoise(name, placement.chunked, 1 / len(experts)) for name in experts]
-        decode = _vae_stage("decode", "decoder", self._decoding(placement.decoding), request.num_outputs)
+            stages.append(_vae_stage("encode", "encoder", self._encoding(decoding), 1))
+        stages += [self._denoise(name, chunked, 1 / len(experts)) for name in experts]
+        decode = _vae_stage("decode", "decoder", self._decoding(decoding), request.num_outputs)
         return [*stages, replace(decode, host=decode.host + 2 * request.num_outputs * self._latent_bytes)]
 
     @property
@@ -90,16 +98,16 @@ class WanFootprint(Footprint):
         # Each moment of a block: the tensors that span the whole sequence, and the temporaries of one chunk of rows.
         sequence, chunk = tokens * width * size, rows * width * size
         exchange = 0 if layout.sequence == 1 else 9 if layout.ring > 1 else 5
-        reordering = 0 if speedups.attention.method is None else 4
+        method = 0 if speedups.attention.method is None else _FOR_METHOD.get(speedups.attention.method.name, 0.5)
         narrowing = 2 if speedups.attention.precision != "native" and not on_cpu else 0
         quantizing = 0 if speedups.quantize is None else rows * middle * (size + _FLOAT)
         whole = tokens > rows  # Otherwise a chunk's result is the whole.
         moments = (
             (2 + 3 * whole) * sequence + 10 * chunk,  # Q, K and V
-            (6 + exchange + reordering + narrowing) * sequence,  # attention
-            (8 if self._family.sees_pictures else 6) * sequence,  # cross-attention
+            int((6 + exchange + method + narrowing) * sequence),  # attention
+            (8 if self._family.sees_pictures else 7) * sequence,  # cross-attention
             (4 + whole) * sequence + rows * (2 * middle * size + 3 * width * _FLOAT) + quantizing,  # feed-forward
-            sequence + 3 * tokens * width * _FLOAT,  # the last norm
+            sequence + 2 * tokens * width * _FLOAT,  # the last norm
         )
         timed_by_token = self._from_image and self._family.variant.conditioning == "first_frame"
         lasting = (
@@ -117,7 +125,8 @@ class WanFootprint(Footprint):
         per_token = passes * shape.layers * tokens
         work = Work(per_token * 2 * width * (6 * width + 2 * middle), per_token * 4 * width * keys)
         finished = 2 * request.num_outputs * self._latent_bytes
-        return Stage("denoise", name, max(moments) + lasting, finished, work, passes)
+        holes = _HOLES_IN_HEAP * chunk if on_cpu else 0
+        return Stage("denoise", name, max(moments) + lasting, finished + holes, work, passes)
 
     def _decoding(self, decoding: Decoding) -> vae_costs.Cost:
         config, size = self._components["vae"].config, self._execution.vae_dtype.itemsize

@@ -28,7 +28,7 @@ from anyreel.optimize.offload.sources import MakeSource
 if TYPE_CHECKING:
     from anyreel.families.wan.family import WanFamily
 
-_TEXT, _VAE = "text_encoder", "vae"
+_TEXT, _CLIP, _VAE = "text_encoder", "image_encoder", "vae"
 
 
 @dataclass(frozen=True)
@@ -52,20 +52,21 @@ class WanParts:
         """Before a request's first stage: load what stays in memory through all of them."""
         experts = self.family.variant.experts
         lasting = [] if job.placement.release else [*(experts if len(experts) == 1 else ()), _VAE]
-        self._bring([_TEXT, *lasting], job, monitor)
+        self._bring([_TEXT, *([_CLIP] if self.family.sees_pictures else []), *lasting], job, monitor)
 
     def text_encoder(self, job: Job, monitor: Monitor) -> TextEncoder:
         encoder: TextEncoder = self._bring([_TEXT], job, monitor)
         return encoder
 
     def image_encoder(self, job: Job, monitor: Monitor) -> Any:
-        """CLIP's vision model, in float32 as Wan runs it. Only the caller holds it."""
-        return self._load_in_passing("image_encoder", torch.float32, (), job, monitor)
+        """CLIP's vision model, in float32 as Wan runs it."""
+        return self._bring([_CLIP], job, monitor)
 
     def encoder(self, job: Job, monitor: Monitor) -> Encoder:
         """Only the caller holds it."""
-        vae = self._load_in_passing(_VAE, self.execution.vae_dtype, ["decoder"], job, monitor)
-        return Encoder(vae, self.execution.device)
+        self._make_room([], job)
+        progress = LoadProgress(self.family.checkpoint, [_VAE], monitor)
+        return Encoder(self._load_vae("decoder", progress.of(self.components[_VAE])), self.execution.device)
 
     def transformer(self, name: str, job: Job, monitor: Monitor) -> Any:
         """One expert is on the device at a time."""
@@ -91,21 +92,25 @@ class WanParts:
         return self._loaded[names[-1]].model
 
     def _make_room(self, wanted: Sequence[str], job: Job) -> None:
-        count = len(self._loaded)
-        for name in list(self._loaded):
-            blocks, stays = self._loaded[name].blocks, self._stays(name, wanted, job)
-            if blocks is not None and not (stays and self._is_ready(name, job)):
+        leaving = [name for name in self._loaded if not self._stays(name, wanted, job)]
+        for name in self._loaded:
+            blocks = self._loaded[name].blocks
+            if blocks is not None and (name in leaving or not self._is_ready(name, job)):
                 blocks.release()
             elif blocks is not None and name not in wanted:
                 blocks.rest()
-            if not stays:
-                del self._loaded[name], blocks
-        self.execution.device.release_memory(collect_garbage=len(self._loaded) < count)
+        for name in leaving:
+            if name in self.family.variant.experts:
+                # Its hooks are reference cycles, and collecting garbage takes longer than a small model's step.
+                torch.nn.Module.to(self._loaded[name].model, "meta")
+            del self._loaded[name]
+        if leaving or self.execution.device.properties.unified_memory:
+            self.execution.device.release_memory(collect_garbage=_TEXT in leaving)
 
     def _stays(self, name: str, wanted: Sequence[str], job: Job) -> bool:
         if self._loaded[name].fingerprint != job.adapters.apply(self.components[name]).fingerprint:
             return False
-        if name in wanted or name == _TEXT:  # Without its blocks, the text encoder is little more than a tokenizer.
+        if name in wanted or name in (_TEXT, _CLIP):  # Without their blocks, these two take little.
             return True
         experts = set(self.family.variant.experts)
         # An expert whose blocks wait in host memory takes little of the device, and is slow to pin again.
@@ -117,7 +122,7 @@ class WanParts:
         return loaded is not None and (loaded.blocks is None or loaded.blocks.is_placed(self._source(name, job)))
 
     def _source(self, name: str, job: Job) -> MakeSource | None:
-        return block_source(self.execution, job, denoises=name != _TEXT)
+        return block_source(self.execution, job, denoises=name in self.family.variant.experts)
 
     def _warn(self, message: str) -> None:
         if (monitor := self._monitor()) is not None:
@@ -129,8 +134,9 @@ class WanParts:
             encoder = TextEncoder(component, self.components["tokenizer"], execution, self._warn)
             return encoder, encoder.blocks
         if component.name == _VAE:
-            vae = self._load_whole(component, execution.vae_dtype, ["encoder"], on_progress)
-            return Decoder(vae, execution.device), None
+            return Decoder(self._load_vae("encoder", on_progress), execution.device), None
+        if component.name == _CLIP:
+            return load_blocks(component, device=execution.device, dtype=torch.float32, quantize=None, warn=self._warn)
         method, narrow = execution.speedups.attention.method, execution.dtype == torch.float16
         transformer, blocks = load_blocks(
             component,
@@ -139,7 +145,7 @@ class WanParts:
             quantize=execution.speedups.quantize,
             warn=self._warn,
             groups=fuse_linears,
-            extend=partial(add_trained_layers, method and method.name),
+            extend=partial(add_trained_layers, None if method is None else method.name),
             widen=narrow,
         )
         speed_up(
@@ -152,15 +158,7 @@ class WanParts:
         )
         return transformer, blocks
 
-    def _load_in_passing(self, name: str, dtype: torch.dtype, unread: Sequence[str], job: Job, monitor: Monitor) -> Any:
-        self._make_room([], job)
-        component = self.components[name]
-        return self._load_whole(
-            component, dtype, unread, LoadProgress(self.family.checkpoint, [name], monitor).of(component)
-        )
-
-    def _load_whole(
-        self, component: Component, dtype: torch.dtype, unread: Sequence[str], on_progress: Progress
-    ) -> Any:
-        place = self.execution.device.torch_device
-        return load_model(component, dtype=dtype, device=place, defer=lambda _: unread, on_progress=on_progress)
+    def _load_vae(self, unread_half: str, on_progress: Progress) -> Any:
+        dtype, place = self.execution.vae_dtype, self.execution.device.torch_device
+        vae = self.components[_VAE]
+        return load_model(vae, dtype=dtype, device=place, defer=lambda _: [unread_half], on_progress=on_progress)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anyreel.checkpoints.source import Progress
 from anyreel.optimize.offload.layout import BlockLayout
-from anyreel.optimize.offload.sources import BlockSource, BlockStore, FromDisk, MakeSource, Wait
+from anyreel.optimize.offload.sources import BlockSource, BlockStore, FromDisk, MakeSource, Wait, landing_place
 from anyreel.platforms import Device
 
 # Given whether the blocks will be read more than once, and where to report any work done beforehand.
@@ -126,7 +126,7 @@ class Blocks:
         assert self._source is not None
         if self._landing is None:
             with torch.inference_mode(False):  # Other threads write to it.
-                self._landing = torch.empty(self._largest, dtype=torch.uint8, device=self._device.torch_device)
+                self._landing = torch.empty(self._largest, dtype=torch.uint8, device=landing_place(self._device))
         self._coming = index, self._source.start(index, self._landing[: self._layouts[index].size])
 
     def _await(self) -> int | None:

@@ -46,10 +46,10 @@ class BlockLayout:
         for name, view in self.views(flat).items():
             owner, attribute = self._places[name]
             if attribute == "values" and isinstance(owner, FrozenLinear) and owner.packs_values:
-                self._assign(name, view)
+                self._assign(name, view.to(self._device))
             else:
-                is_kernel = channels_last and view.ndim == 4
-                self._assign(name, view.clone(memory_format=torch.channels_last if is_kernel else None))
+                order = torch.channels_last if channels_last and view.ndim == 4 else torch.contiguous_format
+                self._assign(name, view.to(self._device, memory_format=order, copy=True))
         for layer in self._frozen:
             layer.pack()
 

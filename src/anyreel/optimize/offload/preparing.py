@@ -10,6 +10,7 @@ from anyreel.kernels.linear.build import build_linear
 from anyreel.kernels.linear.frozen import FrozenLinear
 from anyreel.kernels.linear.rotated import RotatedLinear
 from anyreel.optimize.offload.layout import BlockLayout
+from anyreel.optimize.offload.sources import landing_place
 from anyreel.platforms import Device
 
 
@@ -67,7 +68,7 @@ class FromCheckpoint:
 
     def _quantize(self, template: RotatedLinear, layers: Sequence[StockLinear], views: Mapping[str, Tensor]) -> None:
         shape = template.out_features, template.in_features
-        weight = torch.empty(shape, dtype=views["weight"].dtype, device=self._device.torch_device)
+        weight = torch.empty(shape, dtype=views["weight"].dtype, device=landing_place(self._device))
         self._join(layers, weight, views.get("bias"))
         for name, buffer in build_linear(weight, None, self._device, template.quantize, pack=False).named_buffers():
             views[name].copy_(buffer)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -15,7 +17,8 @@ Wait = Callable[[], object]
 class BlockStore(Protocol):
     """A model's blocks, each as flat bytes that are merged, cast and quantized. Every rank has the same bytes."""
 
-    sizes: Sequence[int]
+    @property
+    def sizes(self) -> Sequence[int]: ...
 
     def read(self, index: int, into: Tensor) -> None:
         """Fill `into`, a uint8 tensor of `sizes[index]` on any device."""
@@ -25,12 +28,17 @@ class BlockSource(Protocol):
     """One block is under way at a time. Calls come from the thread that runs the model, in its order."""
 
     def start(self, index: int, into: Tensor) -> Wait:
-        """Begin to fill `into`, on the device. Work that is queued after the result has been called sees the bytes."""
+        """Begin to fill `into`. Work that is queued after the result has been called sees the bytes."""
 
     def close(self) -> None: ...
 
 
 MakeSource = Callable[[BlockStore, Device], BlockSource]
+
+
+def landing_place(device: Device) -> torch.device:
+    """Where blocks arrive. A device with one queue cannot take them while it computes, so they wait in the host."""
+    return device.torch_device if device.supports.streams else torch.device("cpu")
 
 
 class FromHost:
@@ -45,11 +53,12 @@ class FromHost:
 
     def start(self, index: int, into: Tensor) -> Wait:
         main, side = self._device.current_stream(), self._device.stream("weights")
-        if main is not None and side is not None:
-            side.wait_stream(main)  # The last block may still be on its way out of `into`.
+        if main is None or side is None:
+            return partial(self._blocks[index].copy_to, into)
+        side.wait_stream(main)  # The last block may still be on its way out of `into`.
         with self._device.use_stream(side):
             self._blocks[index].copy_to(into)
-        return lambda: main is not None and side is not None and main.wait_stream(side)
+        return partial(main.wait_stream, side)
 
     def close(self) -> None:
         self._device.synchronize()
@@ -70,13 +79,13 @@ class FromDisk:
             side.wait_stream(main)
 
         def read() -> None:
-            with self._device.activated(), self._device.inference_mode(), self._device.use_stream(side):
-                self._store.read(index, into)
+            with torch.inference_mode(), ExitStack() as on_device:
                 if side is not None:
-                    side.synchronize()
+                    on_device.enter_context(self._device.activated())
+                    on_device.enter_context(self._device.use_stream(side))
+                    on_device.callback(side.synchronize)
+                self._store.read(index, into)
 
-        if side is None and not into.is_cpu:
-            return read  # Such a device has one queue, which is not safe to fill from two threads.
         return self._reader.submit(read).result
 
     def close(self) -> None:

@@ -1,0 +1,153 @@
+"""Blocks that come and go: what is in memory when, and in which order the work is queued."""
+
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from anyreel import platforms
+from anyreel.kernels.linear import onednn
+from anyreel.kernels.linear.build import build_linear
+from anyreel.optimize.offload.blocks import Blocks
+from anyreel.optimize.offload.layout import BlockLayout
+from anyreel.optimize.offload.naming import find_blocks
+from anyreel.optimize.offload.preparing import FromCheckpoint, StockLinear
+from anyreel.optimize.offload.sources import FromDisk, FromHost, _HostBytes
+
+WIDTH = 512  # the least that is packed
+
+
+def cpu():
+    return platforms.resolve_device("cpu")
+
+
+class Stack:
+    """Three blocks of one linear layer each, and their reference."""
+
+    def __init__(self, quantize=None, device=None):
+        torch.manual_seed(0)
+        self.stock = nn.ModuleList(nn.Sequential(nn.Linear(WIDTH, WIDTH)) for _ in range(3)).requires_grad_(False)
+        empty = torch.empty(WIDTH, WIDTH, device="meta"), torch.empty(WIDTH, device="meta")
+        self.model = [nn.Sequential(build_linear(*empty, cpu(), quantize, pack=False)) for _ in range(3)]
+        self.reference = [build_linear(block[0].weight, block[0].bias, cpu(), quantize) for block in self.stock]
+        layouts = [BlockLayout(str(index), block, torch.device("cpu")) for index, block in enumerate(self.model)]
+        replaced = {f"{index}.0": [StockLinear(f"{index}.0", WIDTH, True)] for index in range(3)}
+        self.read, self.on_read = [], lambda index: None
+        store = FromCheckpoint(layouts, replaced, self._read, cpu())
+        self.blocks = Blocks(layouts, lambda *_: store, device or cpu())
+
+    def _read(self, name, into):
+        if name.endswith("weight"):
+            self.read.append(int(name[0]))
+            self.on_read(int(name[0]))
+        into.copy_(self.stock.get_parameter(name))
+
+    def agrees(self, order=(0, 1, 2)):
+        actual = expected = torch.randn(4, WIDTH)
+        with torch.inference_mode():
+            for index in order:
+                actual, expected = self.model[index](actual), self.reference[index](expected)
+        return torch.equal(actual, expected)
+
+    def loaded(self):
+        return [getattr(block[0], "nbytes", block[0].weight.nbytes) > 0 for block in self.model]
+
+
+@pytest.mark.parametrize(("quantize", "packs"), [(None, False), (None, True), ("int8", True), ("int4", False)])
+def test_every_source_gives_the_resident_result_to_the_bit(monkeypatch, quantize, packs):
+    monkeypatch.setattr(onednn, "beats_torch", lambda *_: packs)
+    stack = Stack(quantize)
+    for source in (FromDisk, None, FromHost, None):
+        stack.blocks.place(source)
+        assert stack.agrees()
+        assert stack.agrees()
+        assert stack.loaded() == [source is None] * 3
+    stack.blocks.release()
+    assert stack.loaded() == [False] * 3
+
+
+def test_the_next_block_is_read_while_this_one_computes():
+    stack, computing, seen = Stack(), threading.Event(), []
+    arrived = threading.Event()
+    # Each waits for the other, so this ends only if the two overlap.
+    stack.on_read = lambda index: index == 1 and (seen.append(computing.wait(60)), arrived.set())
+
+    def compute(*_):
+        computing.set()
+        seen.extend([arrived.wait(60), stack.loaded()])
+
+    stack.model[0][0].register_forward_pre_hook(compute)
+    stack.blocks.place(FromDisk)
+    assert stack.agrees()
+    assert seen == [True, True, [True, False, False]]
+
+
+def test_blocks_in_another_order_are_right_at_once_and_read_once_from_the_second_pass():
+    stack = Stack()
+    stack.blocks.place(FromDisk)
+    assert stack.agrees([0, 2, 1, 0, 2, 1])
+    stack.blocks.rest()
+    stack.read.clear()
+    assert stack.agrees([0, 2, 1])
+    stack.blocks.rest()
+    assert stack.read == [0, 2, 1, 0]
+
+
+def test_a_failed_read_reaches_the_caller_and_the_next_pass_works():
+    def fail(index):
+        if index == 1:
+            raise OSError("the disk is gone")
+
+    stack = Stack()
+    stack.on_read = fail
+    with pytest.raises(OSError, match="gone"):
+        stack.blocks.place(None)
+    assert stack.loaded() == [False] * 3
+    stack.blocks.place(FromDisk)
+    with pytest.raises(OSError, match="gone"):
+        stack.agrees()
+    stack.on_read = lambda index: None
+    assert stack.agrees()
+
+
+def test_on_a_simulated_second_stream_each_copy_is_ordered_against_both_neighbours(monkeypatch):
+    """The copy runs only when the main stream waits for it, as the latest that a real device could finish it."""
+    device, log, queued = platforms.Device(cpu().platform, 0), [], []
+
+    def finish(_):
+        log.append("main waits")
+        while queued:
+            queued.pop()()
+
+    @contextmanager
+    def use_stream(stream):
+        assert stream is side
+        log.append("copy")
+        yield
+
+    side = SimpleNamespace(wait_stream=lambda _: log.append("side waits"))
+    device.stream, device.current_stream = lambda _: side, lambda: SimpleNamespace(wait_stream=finish)
+    device.use_stream, copy = use_stream, _HostBytes.copy_to
+    monkeypatch.setattr(_HostBytes, "copy_to", lambda *both: queued.append(lambda: copy(*both)))
+    stack = Stack(device=device)
+    stack.model[0][0].register_forward_hook(lambda *_: log.append("compute"))
+    stack.blocks.place(FromHost)
+    assert stack.agrees()
+    assert log[:7] == ["side waits", "copy", "main waits", "side waits", "copy", "compute", "main waits"]
+
+
+@pytest.mark.parametrize("size", [256, 1 << 20, 702_789_632])
+def test_pinned_pieces_waste_under_a_megabyte(size):
+    asked = []
+    _HostBytes(size, SimpleNamespace(host_buffer=asked.append))
+    assert sum(asked) == size
+    assert sum(1 << (piece - 1).bit_length() for piece in asked) < size + (1 << 20)
+
+
+def test_blocks_are_the_outermost_list_items_with_more_than_one_layer():
+    layer = ("weight", "bias")
+    names = [f"{path}.{part}" for path in ("net.0", "down.1.res.0.a", "down.1.res.1.a", "head") for part in layer]
+    assert find_blocks(names) == {"down.1": names[2:6]}
