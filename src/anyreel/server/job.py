@@ -32,6 +32,8 @@ class Job:
     error_code: str | None = None
     error_message: str | None = None
     stored_bytes: int = 0
+    # The result's width, height and num_frames. Some models say what they make only by making it.
+    shape: dict[str, int] = field(default_factory=dict)
 
 
 class Ids:

@@ -19,7 +19,7 @@ from anyreel.server.loras import Loras
 from anyreel.server.options import ServerOptions
 from anyreel.server.privacy import Censor, is_local
 from anyreel.server.translation import nearest
-from anyreel.settings import DEFAULT_FPS, EngineSettings, Request
+from anyreel.settings import EngineSettings, Request
 
 if TYPE_CHECKING:
     from anyreel.engine.result import Result
@@ -82,8 +82,6 @@ class ServedModel:
         planned = {name: entry["value"] for name, entry in plan["settings"].items() if name in Request.model_fields}
         settings = {name: value for name, value in planned.items() if name not in _PRIVATE}
         settings |= {name: asked[name] for name in _PRIVATE if name in asked}
-        if "fps" in self.facts["defaults"]:
-            settings.setdefault("fps", DEFAULT_FPS)
         return settings, [self.public(warning) for warning in plan["warnings"]]
 
     def generate(self, activity: Activity, output: Path, image: Path | None) -> "Result":
@@ -110,10 +108,11 @@ class ServedModel:
                 self._generator.generate(**settings, cancel=cancel)
             except (CancelledError, WorkerError):
                 raise
-            except GenerationError:
+            except GenerationError as error:
                 # Some pipelines have a least size that only running them shows.
                 if settings is self._warm_ups[-1]:
                     raise
+                logger.warning("A small warm-up failed, so a larger one follows. %s", error)
             else:
                 return
 

@@ -107,6 +107,7 @@ class JobQueue:
 
     def complete(self, job: Job, files: Collection[Path], **changes: Any) -> None:
         self._finish(job, files, status="completed", **changes)
+        logger.info("%s is done, %.1f s after it was accepted.", job.id, time.time() - job.created_at)
 
     def fail(self, job: Job, code: str, message: str) -> None:
         logger.error("%s failed: %s", job.id, message)

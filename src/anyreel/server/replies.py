@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from anyreel.server.job import Job, Kind, Status
 from anyreel.server.queue import JobQueue
+from anyreel.settings import DEFAULT_FPS
 
 
 class ErrorDetail(BaseModel):
@@ -116,7 +117,7 @@ def job_replies(queue: JobQueue, jobs: Iterable[Job]) -> list[JobReply]:
         if job.status == "queued" and not positions:
             positions = {job_id: number for number, job_id in enumerate(queue.store.ids("queued"), 1)}
         activity = queue.running.get(job.id) if job.status == "in_progress" else None
-        frames, fps = job.settings.get("num_frames"), job.settings.get("fps")
+        frames, fps = (job.settings | job.shape).get("num_frames"), job.settings.get("fps", DEFAULT_FPS)
         replies.append(
             JobReply(
                 id=job.id,
@@ -128,7 +129,7 @@ def job_replies(queue: JobQueue, jobs: Iterable[Job]) -> list[JobReply]:
                 completed_at=_whole(job.finished_at),
                 expires_at=_whole(queue.expires_at(job)),
                 prompt=job.settings.get("prompt"),
-                seconds=f"{frames / fps:g}" if job.kind == "video" and frames and fps else None,
+                seconds=f"{frames / fps:g}" if job.kind == "video" and frames else None,
                 size=size_of(job),
                 error=JobError(code=job.error_code, message=job.error_message or "") if job.error_code else None,
                 num_frames=frames,
@@ -146,7 +147,7 @@ def job_replies(queue: JobQueue, jobs: Iterable[Job]) -> list[JobReply]:
 
 
 def size_of(job: Job) -> str:
-    width, height = job.settings.get("width"), job.settings.get("height")
+    width, height = map((job.settings | job.shape).get, ("width", "height"))
     return f"{width}x{height}" if width and height else "auto"
 
 

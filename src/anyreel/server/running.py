@@ -38,10 +38,10 @@ class Server(uvicorn.Server):
             self.run([listener])
         finally:
             if service.supervisor.stop(_SECONDS_FOR_JOBS):
-                service.model.close()
                 service.queue.store.close()
             else:
                 logger.warning("A job has not stopped in time. It will resume from its last saved step.")
+            service.model.close()
         if service.supervisor.failure is not None:
             raise service.supervisor.failure
 

@@ -21,7 +21,7 @@ _MIGRATIONS = [
         has_image INTEGER NOT NULL, created_at REAL NOT NULL, idempotency_key TEXT UNIQUE,
         request_digest TEXT NOT NULL, awaited INTEGER NOT NULL, status TEXT NOT NULL, attempts INTEGER NOT NULL,
         finished_at REAL, error_code TEXT, error_message TEXT, stored_bytes INTEGER NOT NULL,
-        settings TEXT NOT NULL, warnings TEXT NOT NULL
+        settings TEXT NOT NULL, warnings TEXT NOT NULL, shape TEXT NOT NULL
     );
     CREATE INDEX jobs_by_kind ON jobs (kind, id);
     CREATE INDEX jobs_by_status ON jobs (status);
@@ -29,7 +29,7 @@ _MIGRATIONS = [
     """
 ]
 _COLUMNS = [field.name for field in fields(Job)]
-_IN_JSON = ("settings", "warnings")
+_IN_JSON = ("settings", "warnings", "shape")
 # More than the write-ahead log holds between two checkpoints.
 _RESERVE_BYTES = 8 * 2**20
 

@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from anyreel.errors import AnyreelError, CancelledError, GenerationError, OutputError, WorkerError
+from anyreel.media.files import explained
 from anyreel.server import pictures
 from anyreel.server.activity import Activity
 from anyreel.server.job import Job
@@ -16,9 +16,6 @@ from anyreel.server.metrics import Metrics
 from anyreel.server.model import ServedModel
 from anyreel.server.queue import JobQueue
 from anyreel.server.store import StoreError
-
-if TYPE_CHECKING:
-    from anyreel.engine.result import Result
 
 logger = logging.getLogger(__name__)
 
@@ -131,23 +128,23 @@ class Supervisor:
         activity.expected_ending_seconds = self._ending_seconds_per_pixel * pixels
         result = self._model.generate(activity, folder.target(job), folder.image(job) if job.has_image else None)
         files = []
-        for index, (path, frames) in enumerate(zip(result.paths, result.frames, strict=True)):
-            folder.write(folder.thumbnail(job, index), pictures.thumbnail(frames[len(frames) // 2]))
-            files += [path.replace(folder.result(job, index)), folder.thumbnail(job, index)]
+        with explained(folder.target(job)):
+            for index, (path, frames) in enumerate(zip(result.paths, result.frames, strict=True)):
+                folder.write(folder.thumbnail(job, index), pictures.thumbnail(frames[len(frames) // 2]))
+                files += [path.replace(folder.result(job, index)), folder.thumbnail(job, index)]
 
         seconds = result.report["seconds"]
         self._ending_seconds_per_pixel = (seconds.get("decode", 0) + seconds.get("save", 0)) / pixels
-        self._metrics.run_seconds.observe(elapsed := time.perf_counter() - started)
-        logger.info("%s is done, in %.1f s.", job.id, elapsed)
+        self._metrics.run_seconds.observe(time.perf_counter() - started)
+        shape = dict(zip(("num_frames", "height", "width"), result.frames.shape[1:4], strict=True))
         warnings = [self._model.public(warning) for warning in result.report["warnings"]]
-        return partial(self._queue.complete, job, files, settings=_shape(result) | job.settings, warnings=warnings)
+        return partial(self._queue.complete, job, files, shape=shape, warnings=warnings)
 
     def _explain(self, job: Job, error: Exception) -> tuple[str, str]:
         """A code and a message for the client."""
-        if isinstance(error, OutputError | OSError):
+        if isinstance(error, OutputError):
             logger.error("%s: %s", job.id, error)
-            cause = error if isinstance(error, OSError) else error.__cause__
-            reason = getattr(cause, "strerror", None) or self._model.public(str(error)).rstrip(".")
+            reason = getattr(error.__cause__, "strerror", None) or self._model.public(str(error)).rstrip(".")
             return "storage_error", f"The server could not store the result: {reason}. Tell its operator."
         if isinstance(error, AnyreelError | GenerationError):
             return "generation_failed", self._model.public(str(error))
@@ -171,9 +168,3 @@ class Supervisor:
             self._persist(self._queue.expire)
             self._expiry_due.wait(_SECONDS_BETWEEN_EXPIRIES)
             self._expiry_due.clear()
-
-
-def _shape(result: "Result") -> dict[str, int]:
-    """Some models say what size they make only by making it."""
-    _, _, height, width, _ = result.frames.shape
-    return {"width": width, "height": height}

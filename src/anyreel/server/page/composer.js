@@ -188,8 +188,10 @@ export class Composer {
 
   #body() {
     const body = new FormData();
-    for (const { name, value, tagName } of this.#form.querySelectorAll("[name]")) {
-      if (value !== "" || tagName === "TEXTAREA") body.append(name, value);
+    for (const { name, value } of this.#form.querySelectorAll("[name]")) {
+      // To some models an empty negative prompt differs from none, so it is sent only to replace a default.
+      const canBeEmpty = name === "prompt" || typeof this.model.defaults[name] === "string";
+      if (value !== "" || canBeEmpty) body.append(name, value);
     }
     body.append("lora", "");
     for (const [lora, { chosen, strength }] of this.#loras) {
