@@ -4,6 +4,7 @@ from pathlib import Path
 import av
 import diffusers
 import numpy as np
+from PIL import Image
 
 import anyreel
 from anyreel.checkpoints import open_checkpoint
@@ -46,3 +47,13 @@ def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
     exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], {})
     assert (tmp_path / "square.mp4").exists()
     assert "'kernel'" in capsys.readouterr().out
+
+
+def test_previews_come_at_each_step_and_show_the_video_to_come():
+    seen = []
+    generator = anyreel.Generator("demo", seed=1, num_inference_steps=4)
+    result = generator.generate("a red circle moving left", previews=True, on_progress=seen.append)
+    previews = [progress.preview for progress in seen if progress.preview is not None]
+    assert len(previews) == 4
+    middle = Image.fromarray(result.frames[0, result.frames.shape[1] // 2]).resize(previews[-1].shape[1::-1])
+    assert np.corrcoef(previews[-1].ravel(), np.ravel(middle))[0, 1] > 0.7

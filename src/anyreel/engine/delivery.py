@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -45,6 +45,9 @@ def deliver(
         if target is not None:
             journal = held.enter_context(Journal(target.path))
             plan, saved = take_up(journal, plan, resume)
+            # Where the next start clears them away after a kill. A link may lead to another disk.
+            if not any(path.is_symlink() for path in target.paths):
+                target = replace(target, drafts_in=journal.folder)
         if plan.sources["seed"] == "random":
             logger.info("Seed: %d", plan.request.seed)
         described = plan.to_dict()

@@ -53,6 +53,7 @@ class Plan:
         """The plan as JSON-able data: the part of a report that is known beforehand."""
         execution = self.execution
         values = dict(self.settings) | dict(self.request) | {"image": self.image_name}
+        exact_decoding = execution.tiny_decoder is None and self.job.placement.decoding.exact
         attention = execution.speedups.attention.describe()
         if self.attention_shape and self.kernel:
             attention |= {"tokens": self.attention_shape.tokens, "planned": asdict(self.kernel)}
@@ -67,7 +68,7 @@ class Plan:
                 "device": str(execution.device),
                 "dtype": _name(execution.dtype),
                 "vae_dtype": _name(execution.vae_dtype),
-                "approximations": execution.speedups.approximations(),
+                "approximations": execution.speedups.approximations() + ([] if exact_decoding else ["decoder"]),
                 "reasons": dict(execution.reasons),
             },
             "attention": attention,
@@ -108,7 +109,9 @@ def plan_execution(family: Family, settings: EngineSettings, device: Device) -> 
         vae_dtype = getattr(torch, settings.vae_dtype)
     else:
         vae_dtype = torch.float32 if dtype == torch.float32 else device.defaults().vae_dtype
-    return Execution(device, dtype, vae_dtype, speedups, reasons)
+    is_own = settings.decoder in ("auto", "full")
+    tiny_decoder = None if is_own else family.find_tiny_decoder(settings.decoder, settings.cache_dir)
+    return Execution(device, dtype, vae_dtype, speedups, reasons, tiny_decoder)
 
 
 def plan_request(family: Family, execution: Execution, given: Given, hardware: Hardware | None = None) -> Plan:
@@ -124,6 +127,7 @@ def plan_request(family: Family, execution: Execution, given: Given, hardware: H
         *notes,
         *adapters.warnings,
         *parallel.warnings,
+        *(execution.tiny_decoder.warnings if execution.tiny_decoder else ()),
         *given.cautions(checkpoint.name, checkpoint.revision, execution.device.name),
         *execution.speedups.attention.cautions(trained and trained[0]),
         *_number_cautions(execution),

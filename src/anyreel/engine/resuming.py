@@ -99,5 +99,5 @@ def _comparable(value: Any) -> Any:
         value = value.detach().cpu().float().numpy()
     if isinstance(value, Image.Image | np.ndarray):
         pixels = np.ascontiguousarray(value)
-        return f"{pixels.shape} {hashlib.sha256(pixels).hexdigest()[:16]}"
+        return f"{pixels.shape} {hashlib.sha256(pixels.data).hexdigest()[:16]}"
     return plain(value)

@@ -42,7 +42,9 @@ class Runner:
             sample, placement = self._run_within_memory(plan, monitor)
         monitor.check_not_black()
 
-        report: dict[str, Any] = {"version": REPORT_VERSION} | plan.to_dict()
+        report: dict[str, Any] = {"version": REPORT_VERSION} | replace(
+            plan, job=replace(plan.job, placement=placement)
+        ).to_dict()
         report["attention"]["ran"] = usage.summary()
         report["memory"] = plan.memory.describe(placement)
         report["parallel"]["sent_bytes"] = sent
@@ -97,6 +99,8 @@ class Runner:
         if self._stages is None:
             checkpoint = self._family.checkpoint
             checkpoint.fetch(downloaded if checkpoint.download_bytes else None)
+            if (tiny := self._execution.tiny_decoder) and tiny.file.download_bytes:
+                tiny.file.fetch(downloaded)
             self._stages = self._family.load(self._execution, monitor)
         return self._stages
 

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
 
 from anyreel.checkpoints import Checkpoint
+from anyreel.errors import UnsupportedError
 from anyreel.families.sizes import SizeRule
 from anyreel.families.speedups import Speedups
 from anyreel.optimize.lora import Adapters
@@ -16,6 +17,9 @@ from anyreel.optimize.placement import Placement
 from anyreel.parallel import Layout, Team
 from anyreel.platforms import Device
 from anyreel.settings import Request
+
+if TYPE_CHECKING:
+    from anyreel.families.wan.tiny_weights import TinyWeights
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Execution:
     vae_dtype: torch.dtype
     speedups: Speedups
     reasons: Mapping[str, str]  # for each choice that was left to us
+    tiny_decoder: "TinyWeights | None" = None  # in place of the checkpoint's own
     team: Team | None = None  # in a worker that shares its videos with others
 
 
@@ -124,6 +129,12 @@ class Family(ABC):
     def branches(self, request: Request) -> int:
         """The passes of a step that different workers could run side by side."""
         return 1
+
+    def find_tiny_decoder(self, name: str, cache_dir: str | None) -> "TinyWeights":
+        raise UnsupportedError(
+            f"A tiny decoder such as {name} works with Wan alone, not {self.checkpoint.pipeline_class}. "
+            "Set decoder to auto or full."
+        )
 
     def trained_attention(self) -> tuple[str, dict[str, Any]] | None:
         """The sparse method that the weights were trained with, and its options."""

@@ -9,7 +9,7 @@ EasyCache (arXiv 2507.02860).
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ def restore(denoiser: nn.Module, state: dict[str, Any] | None, timesteps: Tensor
     """Go on from a `snapshot`, in the loop over `timesteps`."""
     if (hook := find_hook(denoiser, _StepCache)) and state is not None:
         passes = {key: _Pass(**last) for key, last in state["passes"].items()}
-        hook.run = _Run(**state | {"timesteps": timesteps, "passes": passes})
+        hook.run = replace(_Run(**state), timesteps=timesteps, passes=passes)
 
 
 @dataclass

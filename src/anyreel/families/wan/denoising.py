@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,12 +15,14 @@ from anyreel.families.outcomes import Outcomes
 from anyreel.families.wan import passes
 from anyreel.families.wan.conditioning import Conditions
 from anyreel.families.wan.parts import WanParts
+from anyreel.families.wan.preview import Preview
 from anyreel.families.wan.sampling import Sampling
 from anyreel.families.wan.splitting import POINTS
 from anyreel.optimize import step_cache
 from anyreel.parallel import run_branches, split_tokens
 
 _BRANCHES = ("cond", "uncond")
+_LEVELS = 1000  # The timestep of pure noise.
 
 
 class Denoising:
@@ -32,12 +35,14 @@ class Denoising:
         self.finished: list[Tensor] = saved.get("finished", [])
         self.outcomes = Outcomes(**saved.get("outcomes", {}))
         self._interrupted: dict[str, Any] | None = saved.get("loop")
+        self._previewer: Preview | None = None
 
     @property
     def is_done(self) -> bool:
         return len(self.finished) == self.request.num_outputs
 
-    def run(self, conditions: Conditions) -> None:
+    def run(self, conditions: Conditions, preview: Preview | None) -> None:
+        self._previewer = preview
         while not self.is_done:
             self.finished.append(conditions.pinned(self._one_output(conditions)).cpu())
             reached = "decoding" if self.is_done else f"the end of output {len(self.finished)}"
@@ -80,7 +85,7 @@ class Denoising:
         while self._expert(sampling) == name:
             velocities = self._predict(transformer, sampling, conditions, branches=2 if scale > 1 else 1)
             velocity = velocities[1] + scale * (velocities[0] - velocities[1]) if scale > 1 else velocities[0]
-            preview = self._preview(sampling, velocity, conditions) if self.job.previews else None
+            preview = self._preview(sampling, velocity)
             sampling.advance(velocity)
             self.monitor.check_finite(sampling.latents, f"the latents after step {sampling.step} of {sampling.steps}")
             if self._expert(sampling) == name:
@@ -110,10 +115,14 @@ class Denoising:
             velocities = run_branches(calls)
         return [velocity.to(sampling.latents.device, torch.float32) for velocity in velocities]
 
-    def _preview(self, sampling: Sampling, velocity: Tensor, conditions: Conditions) -> Any:
-        return None
+    def _preview(self, sampling: Sampling, velocity: Tensor) -> np.ndarray | None:
+        """The middle frame of the video that this step is heading for."""
+        if self._previewer is None:
+            return None
+        clean = sampling.latents - float(sampling.timestep) / _LEVELS * velocity
+        return self._previewer(clean[0, :, clean.shape[2] // 2 :])
 
-    def _advance(self, sampling: Sampling, steps: float, preview: Any = None) -> None:
+    def _advance(self, sampling: Sampling, steps: float, preview: np.ndarray | None = None) -> None:
         done, total = len(self.finished) * sampling.steps + steps, self.request.num_outputs * sampling.steps
         self.monitor.advance("denoise", done, total, preview)
 

@@ -10,6 +10,7 @@ from anyreel.families.base import AttentionShape, Execution, Family, Monitor, St
 from anyreel.families.framing import size_for_picture
 from anyreel.families.sizes import SizeRule
 from anyreel.families.wan import few_step
+from anyreel.families.wan.tiny_weights import TinyWeights
 from anyreel.families.wan.variants import SAMPLER_OF_PIPELINE, Variant
 from anyreel.settings import Request
 
@@ -69,6 +70,9 @@ class WanFamily(Family):
     def branches(self, request: Request) -> int:
         return 2 if uses_guidance(request) else 1
 
+    def find_tiny_decoder(self, name: str, cache_dir: str | None) -> TinyWeights:
+        return TinyWeights.for_wan(name, self.checkpoint.components["vae"].config, cache_dir)
+
     def sampler(self, options: Mapping[str, Any]) -> str:
         sampler = options.get("sampler", self.variant.sampler)
         if sampler not in _SAMPLERS:
@@ -76,12 +80,11 @@ class WanFamily(Family):
         return str(sampler)
 
     def defaults(self) -> dict[str, Any]:
-        return self.defaults_for(Request())
+        return self.defaults_for(Request.model_construct())
 
     def defaults_for(self, asked: Request) -> dict[str, Any]:
-        values = {"prompt": None, "negative_prompt": ""} | self.variant.recommended(
-            self.scheduler[self.shift_option] if self.shift_option else None
-        )
+        values = self.variant.recommended(self.scheduler[self.shift_option] if self.shift_option else None)
+        values |= {"prompt": None, "negative_prompt": ""}
         if (sampler := self.sampler(asked.pipeline_options)) != "scheduler":
             values.pop("flow_shift", None)
             values["num_inference_steps"] = few_step.STEPS[sampler][-1]

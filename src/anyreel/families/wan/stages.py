@@ -15,6 +15,7 @@ from anyreel.families.wan.conditioning import Conditions, with_mask
 from anyreel.families.wan.denoising import Denoising
 from anyreel.families.wan.family import uses_guidance
 from anyreel.families.wan.parts import WanParts
+from anyreel.families.wan.preview import Preview
 from anyreel.media import crop_to
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 class WanStages:
     def __init__(self, family: "WanFamily", execution: Execution) -> None:
         self.family, self.execution, self.parts = family, execution, WanParts(family, execution)
+        self._preview: Preview | None = None
 
     def __call__(self, job: Job, monitor: Monitor) -> Sample:
         request = job.request
@@ -32,8 +34,10 @@ class WanStages:
         monitor.begin_frames((request.num_outputs, request.num_frames, request.height, request.width, 3))
         denoising = Denoising(self.parts, job, monitor)
         if not denoising.is_done:
+            if job.previews and self._preview is None:
+                self._preview = Preview.fit(self.parts.encoder(job, monitor))
             self.parts.prepare(job, monitor)
-            denoising.run(self._encode(job, monitor))
+            denoising.run(self._encode(job, monitor), self._preview if job.previews else None)
         latents = torch.cat(denoising.finished)
         self._decode(latents, job, monitor)
         return Sample(latents, denoising.outcomes.summary(self.execution.speedups, monitor.warn))
