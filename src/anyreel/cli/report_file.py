@@ -7,6 +7,7 @@ from typing import Any
 
 from anyreel.errors import OutputError
 from anyreel.media import check_writable, write_text_atomically
+from anyreel.workers.torchrun import is_follower
 
 logger = logging.getLogger(__name__)
 
@@ -15,7 +16,7 @@ class ReportFile:
     """Checked when made, before the run. An earlier report may be replaced; any other file needs `overwrite`."""
 
     def __init__(self, path: str | None, output: str, overwrite: bool) -> None:
-        self.path = None if path is None else Path(path).expanduser()
+        self.path = None if path is None or is_follower() else Path(path).expanduser()
         self.earlier: dict[str, Any] = {}
         if self.path is None:
             return

@@ -41,8 +41,7 @@ class Fleet:
         else:
             if choice.executor == "processes":
                 self._site = site = LocalSite(settings)
-                count = settings.workers * settings.replicas
-                self._hardware = _least([Hardware.of(devices, count) for devices in site.devices])
+                self._hardware = _least(site.hardware())
             else:
                 from anyreel.workers.ray_site import RaySite
 

@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 
+from anyreel.engine.hardware import Hardware, RankHardware
 from anyreel.errors import SettingsError
 from anyreel.platforms import Device, cpu_info, resolve_device
 from anyreel.settings import EngineSettings
 from anyreel.workers.link import Channel
 from anyreel.workers.processes import LocalProcess
 from anyreel.workers.site import Seat, thread_variables
+
+# A fresh worker has this process's imports but none of its data, so it is no larger than this.
+_FRESH_WORKER_BYTES = 700 * 10**6
 
 
 def local_devices(setting: str, count: int) -> list[Device]:
@@ -45,6 +50,22 @@ class LocalSite:
         devices = local_devices(settings.device, count)
         self.devices = [devices[first : first + settings.workers] for first in range(0, count, settings.workers)]
         self.threads = max(1, min(torch.get_num_threads(), cpu_info().threads) // count)
+
+    def hardware(self) -> list[Hardware]:
+        """What each replica will find, seen from here, so that planning needs no worker."""
+        count = sum(map(len, self.devices))
+        found = [[RankHardware.of(device, count) for device in devices] for devices in self.devices]
+        return [Hardware(tuple(map(self._once_started, ranks))) for ranks in found]
+
+    def _once_started(self, rank: RankHardware) -> RankHardware:
+        used = min(rank.host_used, _FRESH_WORKER_BYTES)
+        return replace(
+            rank,
+            available=max(0, rank.available - used) if rank.unified_memory else rank.available,
+            host_available=max(0, rank.host_available - used),
+            host_used=used,
+            threads=self.threads,
+        )
 
     def launch(self, replica: int, names: Sequence[str], check: Callable[[], object]) -> list[tuple[Channel, Seat]]:
         started: list[tuple[Channel, Seat]] = []

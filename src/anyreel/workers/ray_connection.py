@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import ray
 
 from anyreel import env
-from anyreel.errors import SettingsError, WorkerError
+from anyreel.errors import SettingsError
 from anyreel.workers import network
 
 _CONNECT_SECONDS = 10
@@ -41,8 +41,8 @@ def connected(address: str | None) -> Iterator[None]:
         with _lock:
             _users -= 1
             if _users == 0 and _held is not None:
-                _held, ending = None, _held
-                ending.release()
+                _held.release()
+                _held = None
 
 
 def is_own_instance() -> bool:
@@ -91,8 +91,8 @@ def _connect(address: str) -> None:
             options["_node_ip_address"] = own
     try:
         ray.init(address, logging_level="ERROR", **options)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise WorkerError(f"Cannot join the Ray cluster at {address}: {error}") from error
+    except Exception as error:  # Ray has its own classes for a missing token or another version.
+        raise SettingsError(f"Cannot join the Ray cluster at {address}: {error}") from error
 
 
 def _reach(address: str) -> str:

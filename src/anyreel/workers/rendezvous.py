@@ -3,6 +3,7 @@
 import math
 import sys
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -14,6 +15,7 @@ from anyreel.workers import network
 from anyreel.workers.site import Seat
 
 _CONNECTING = timedelta(minutes=2)
+_HAS_LIBUV = sys.platform != "win32"
 
 
 def require_distributed() -> None:
@@ -26,25 +28,25 @@ def own_address(seat: Seat) -> str:
     return (network.chosen_address() or seat.node) if seat.spread and seat.node else network.loopback()
 
 
-def open_store(address: str) -> dist.TCPStore:
+def open_store(address: str) -> Any:
     """Rank 0's meeting point. Given only a port, torch would listen on every interface."""
     listener = network.listen(address)
-    return dist.TCPStore(
+    return dist.TCPStore(  # type: ignore[attr-defined]
         address,
         listener.getsockname()[1],
         is_master=True,
         timeout=_CONNECTING,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
-        use_libuv=sys.platform != "win32",
+        use_libuv=_HAS_LIBUV,
     )
 
 
-def connect_store(address: str, port: int) -> dist.TCPStore:
-    return dist.TCPStore(address, port, timeout=_CONNECTING, use_libuv=sys.platform != "win32")
+def connect_store(address: str, port: int) -> Any:
+    return dist.TCPStore(address, port, timeout=_CONNECTING, use_libuv=_HAS_LIBUV)  # type: ignore[attr-defined]
 
 
-def join(store: dist.Store, rank: int, size: int, device: Device, seat: Seat, timeout: float) -> Team:
+def join(store: Any, rank: int, size: int, device: Device, seat: Seat, timeout: float) -> Team:
     backend = device.platform.collectives().backend
     variables = interface_variables(backend, own_address(seat))
     # On a cluster, the user may have named a faster network. On one machine there is no call to leave loopback.

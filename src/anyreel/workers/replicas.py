@@ -21,6 +21,7 @@ class Replicas(Generic[T]):
         self._changed = threading.Condition()
 
     def held_here(self) -> bool:
+        """Whether this thread has a replica or is in line for one, and so would wait for itself."""
         return threading.get_ident() in self._holders
 
     @contextmanager
@@ -40,13 +41,13 @@ class Replicas(Generic[T]):
         ticket, taken = object(), []
         try:
             with self._changed:
+                self._holders.add(threading.get_ident())
                 self._line.append(ticket)
                 while self._line[0] is not ticket or len(self._free) < count:
                     if cancelled():
                         raise CancelledError("Cancelled while waiting for its turn.")
                     self._changed.wait(_POLL_SECONDS)
                 taken, self._free[-count:] = self._free[-count:], []
-                self._holders.add(threading.get_ident())
                 self._line.popleft()
                 self._changed.notify_all()
             yield taken

@@ -94,6 +94,7 @@ class LaunchedExecutor(Executor):
         """`generate` on rank 0, which calls `run`. The others take part, and learn how it ended."""
         if self._team.rank != 0:
             return self._follow()
+        self._in_step = True
         try:
             result = generate()
         except Exception as error:
