@@ -1,4 +1,4 @@
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import fmean
 
 import pytest
@@ -99,6 +99,12 @@ def test_a_setting_that_fails_drops_out_with_its_reason(broken):
     assert broken not in chosen(search)
     assert "It overflowed." in search.notes.values()
     assert {"step_cache", "num_inference_steps"} & chosen(search).keys()
+
+
+def test_a_strict_bound_is_given_up_only_if_no_trial_holds_it():
+    for seed, bound in product(range(10), (45, 50, 55)):
+        search = Model(seed, spread=0).search(bound)
+        assert search.winner or all(trial.psnr < bound for trial in search.trials.values() if trial.cost < 1)
 
 
 def test_an_unreachable_bound_has_no_winner():

@@ -171,7 +171,7 @@ class Runs:
             logger.info("Making exact clip %d of %d.", index, len(missing))
             result, reference = self._run_exactly(each, _Watch(self._budget))
             self._keep(each, result, reference)
-            self._typical = reference._replace(loading=reference.loading or self._typical.loading)
+            self._typical = reference._replace(loading=self._typical.loading)
         stored = self._stored_reference(case)
         assert stored is not None
         return stored
@@ -197,9 +197,13 @@ class Runs:
                 self.close()
                 self._loaded = engine, self._generator(engine)
             try:
-                return self._loaded[1].generate(case.prompt, seed=case.seed, on_progress=watch, cancel=watch, **request)
+                generator = self._loaded[1]
+                result = generator.generate(case.prompt, seed=case.seed, on_progress=watch, cancel=watch, **request)
             except CancelledError:
                 raise OutOfTimeError from None
+        if loading := result.report["seconds"].get("load"):  # The first load, from a cold disk, is the slowest.
+            self._typical = self._typical._replace(loading=loading)
+        return result
 
     def _generator(self, engine: Settings) -> Generator:
         # The probe, and the clock of each step, need the model in this process.

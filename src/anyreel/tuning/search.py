@@ -176,6 +176,8 @@ class Search:
                 else:
                     del promise[knob]
                 continue
+            if not self.ladder:  # The mildest move comes first, so that a strict bound finds it.
+                knob = min(moves, key=lambda each: moves[each].error)
             move, moves = moves[knob], {}
             assert move.trial is not None
             if move.trial.psnr < self._bound:
