@@ -15,6 +15,9 @@ from benchmarks.harness import Comparison, Contender, race
 NAMES = [*(name for name in method_names() if name != "dense"), "int8"]
 _HEAD_DIM = 128
 _INT8_ERROR = 0.03
+# Random inputs spread attention evenly, so at its default `mass` a method would skip next to nothing. At these, each
+# skips what its default does on the demo model's trained attention (`python -m quality.methods`).
+_MATCHED = {"nabla": {"mass": 0.225}, "bsa": {"mass": 0.35}, "svg2": {"mass": 0.39}}
 
 
 def methods(grid: Sequence[int], heads: int, dtype: torch.dtype, rounds: int, names: Sequence[str]) -> Comparison:
@@ -25,7 +28,8 @@ def methods(grid: Sequence[int], heads: int, dtype: torch.dtype, rounds: int, na
     skipped: dict[str, float] = {}
 
     def run(name: str, context: AttentionContext) -> torch.Tensor:
-        method = None if name == "int8" else build_method(name, {"dense_steps": 0, "dense_layers": 0})
+        options = {"dense_steps": 0, "dense_layers": 0, **_MATCHED.get(name, {})}
+        method = None if name == "int8" else build_method(name, options)
         tensors = {key: trained[key] for key in method.tensors} if method else None
         precision = "int8" if name == "int8" else "native"
         with kernels.recording() as usage:

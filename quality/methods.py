@@ -21,8 +21,9 @@ SCALED_OPTIONS: dict[str, dict[str, Any]] = {
     "bsa": {"tile": (2, 2, 2)},
     "vmoba": {"chunks": ((1, None, None), (None, 2, 2), (2, 2, 2))},
     "svg2": {"query_clusters": 16, "key_clusters": 48},
-    "rainfusion": {"block": 8, "tile": (4, 4)},
-    "block_sparse": {"block": 8, "stride": 4},
+    # These keep the first frame whole, which is an eighth of the demo, so they need more sparsity to skip as much.
+    "rainfusion": {"block": 8, "tile": (4, 4), "sparsity": 0.28},
+    "block_sparse": {"block": 8, "stride": 4, "sparsity": 0.27},
 }
 _DENSE_STEPS = 0.2
 
