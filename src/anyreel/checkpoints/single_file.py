@@ -85,7 +85,7 @@ def _renamed(
 ) -> dict[str, StoredTensor]:
     """Under Diffusers' names and in its shapes. Tensors that the class lacks are kept, for a family to use."""
     naming = Naming(component.class_name, expected)
-    tensors, problems, misfits = {}, [], set()
+    tensors, problems, misfits = {}, [], set[str]()
     for name, tensor in stored.items():
         places = naming.places(name)
         if not places:

@@ -145,7 +145,7 @@ def _match(
     # A file that has layers for the second expert means its others for the first.
     general = [name for name in denoisers if name not in adapter.layers]
     left_out = set(experts.values()) - set(denoisers)
-    merges, used, skipped = [], set(), set()
+    merges, used, skipped = [], set[str](), set[str]()
     for group, layers in list(adapter.layers.items()):
         names = general if group is None else [group] if group not in left_out else []
         if not names:

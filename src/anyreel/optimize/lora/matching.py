@@ -51,7 +51,7 @@ class AdapterFile:
         """What the layers of one group change in `component` of `model`, and the keys that this uses."""
         naming = Naming(component.class_name, component.shapes)
         changes: defaultdict[str, list[tuple[Delta, Place]]] = defaultdict(list)
-        used, problems = set(), []
+        used, problems = set[str](), list[str]()
         for name, layer in self.layers[group].items():
             for change in self._changes(group, component, name, layer):
                 names = [spelling + ending for ending in change.endings for spelling in spellings(name)]
