@@ -33,7 +33,7 @@ class TensorReader:
             self._entries.update(component.read_headers())
         else:
             for path in component.weight_files:
-                self._entries.update(_unpickle_tensors(self._source, path))
+                self._entries.update(unpickle_tensors(self._source, path))
         self.stored = {
             name: torch.empty(entry.shape, dtype=_dtype(entry), device="meta") for name, entry in self._entries.items()
         }
@@ -118,7 +118,7 @@ def _dtype(entry: StoredTensor | torch.Tensor) -> torch.dtype:
     return entry.dtype if isinstance(entry, torch.Tensor) else value_dtype(entry)
 
 
-def _unpickle_tensors(source: Source, path: str) -> dict[str, torch.Tensor]:
+def unpickle_tensors(source: Source, path: str) -> dict[str, torch.Tensor]:
     file = source.folder / path
     try:
         tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
