@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from anyreel.checkpoints.files import WeightFile, find_files, several_files_error
 from anyreel.checkpoints.headers import read_header
 from anyreel.checkpoints.source import Progress
-from anyreel.checkpoints.tensors import unpickle_tensors as unpickle_tensors
+from anyreel.checkpoints.tensors import unpickle_tensors
 from anyreel.errors import CheckpointError
 from anyreel.families.wan.vae_costs import Cost, Size, with_overheads
 from anyreel.families.wan.vae_shape import VaeShape
