@@ -123,7 +123,9 @@ class Request(_Declarations):
     flow_shift: Number | None = Field(None, gt=0, le=100, description="Shifts the steps towards high noise.")
     seed: Integer | None = Field(None, ge=0, le=MAX_SEED, description="Seed of the noise; random if left out.")
     num_outputs: Integer = Field(1, ge=1, le=1024, description="How many to make; output i uses seed + i.")
-    lora: Paths = Field([], description="Adapters to merge, each PATH_OR_ID[:STRENGTH].")
+    lora: Paths = Field(
+        [], description="Adapters to merge, each PATH_OR_ID[:STRENGTH], then :high or :low for one expert."
+    )
     pipeline_options: dict[str, Any] = Field({}, description="Further arguments of the model's Diffusers pipeline.")
 
 

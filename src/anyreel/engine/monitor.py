@@ -69,12 +69,9 @@ class RunMonitor:
 
     def _cancelled(self, in_step: bool) -> bool:
         """Ranks must stop at the same point, or one is left waiting. They are `in_step` at each whole count."""
-        team = self._team
-        if team.size == 1:
+        if self._team.size == 1:
             return self._caller.cancelled()
-        if not in_step:
-            return False
-        return bool(team.gather(torch.tensor([self._caller.cancelled()]), 0, "decisions", sizes=[1] * team.size).any())
+        return in_step and self._team.any(self._caller.cancelled())
 
     def _end_stage(self) -> None:
         self._device.synchronize()
