@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from anyreel.errors import SettingsError
-from anyreel.optimize.lora import parse_spec
+from anyreel.optimize.lora import Spec, parse_spec
 from anyreel.server.replies import Lora
 
 _NAME = re.compile(r"[\w.-]+")
@@ -16,7 +16,7 @@ _NONE = "It offers none; its operator can with --offer-lora."
 class Loras:
     def __init__(self, defaults: Sequence[str], offered: Sequence[str]) -> None:
         """`defaults` are those of `lora`, named after their files; `offered` are each NAME=PATH_OR_ID[:STRENGTH]."""
-        self._specs = {}
+        self._specs: dict[str, Spec] = {}
         for text in defaults:
             spec = parse_spec(text)
             name = "-".join(_NAME.findall(PurePath(spec.location).name.removesuffix(".safetensors"))) or "lora"

@@ -105,7 +105,7 @@ class ServedModel:
         """Load the weights and take them through every stage, as cheaply as the model allows."""
         for settings in self._warm_ups:
             try:
-                self._generator.generate(**settings, cancel=cancel)
+                self._generator.generate(**settings, previews=True, cancel=cancel)
             except (CancelledError, WorkerError):
                 raise
             except GenerationError as error:

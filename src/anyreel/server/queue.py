@@ -101,7 +101,7 @@ class JobQueue:
         with self._changed:
             del self.running[job.id]
             deleted = self.store.get(job.id) is None
-            self._changed.notify()
+            self._changed.notify_all()
         if deleted:
             self.folder.remove(job.id)
 
@@ -171,6 +171,10 @@ class JobQueue:
             expired.append(job.id)
             size -= job.stored_bytes
         return expired
+
+    def wait_until_idle(self, seconds: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self.running, seconds)
 
     def stop(self) -> None:
         """Take no more jobs, and cancel the running ones for the next server to resume."""

@@ -37,11 +37,7 @@ class Server(uvicorn.Server):
         try:
             self.run([listener])
         finally:
-            if service.supervisor.stop(_SECONDS_FOR_JOBS):
-                service.queue.store.close()
-            else:
-                logger.warning("A job has not stopped in time. It will resume from its last saved step.")
-            service.model.close()
+            service.supervisor.stop(_SECONDS_FOR_JOBS)
         if service.supervisor.failure is not None:
             raise service.supervisor.failure
 

@@ -151,6 +151,7 @@ def _encode(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _decode(row: sqlite3.Row) -> Job:
-    values = dict(row)
+    values: dict[str, Any] = dict(row)
     values |= {name: json.loads(values[name]) for name in _IN_JSON}
-    return Job(**values | {name: bool(values[name]) for name in ("has_image", "awaited")})
+    values |= {name: bool(values[name]) for name in ("has_image", "awaited")}
+    return Job(**values)

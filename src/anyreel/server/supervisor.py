@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _FIRST_WARM_UP_TRIES = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 60
 _SECONDS_BETWEEN_EXPIRIES = 60
+_SECONDS_FOR_THREADS = 1
 
 
 class Supervisor:
@@ -47,17 +48,20 @@ class Supervisor:
         for thread in self._threads:
             thread.start()
 
-    def stop(self, patience_seconds: float) -> bool:
-        """Whether every thread ended in time. Either way, the running jobs are back in the queue."""
-        self._queue.stop()
+    def stop(self, patience_seconds: float) -> None:
+        """End the workers, with the running jobs back in the queue."""
+        queue = self._queue
+        queue.stop()
         self._expiry_due.set()
-        deadline = time.monotonic() + patience_seconds
+        if not queue.wait_until_idle(patience_seconds):
+            logger.warning("A job has not stopped in time. It will resume from its last saved step.")
+            for activity in list(queue.running.values()):
+                queue.put_back(activity.job)
+        self._model.close()  # A warm-up is not worth waiting for.
         for thread in self._threads:
-            if thread.is_alive():
-                thread.join(max(deadline - time.monotonic(), 0))
-        for activity in list(self._queue.running.values()):
-            self._queue.put_back(activity.job)
-        return not any(thread.is_alive() for thread in self._threads)
+            thread.join(_SECONDS_FOR_THREADS)
+        if not any(thread.is_alive() for thread in self._threads):
+            queue.store.close()
 
     def _guarded(self, loop: Callable[[], None]) -> None:
         """A server that takes jobs and runs none is worse than one that exits."""
