@@ -1,5 +1,6 @@
 """Four real processes, joined by Gloo on loopback, that run functions as teams of two, three or four."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -15,7 +16,15 @@ from anyreel.parallel import Layout
 _PATIENCE = 300
 # The smaller teams leave out the first process, so that a rank in a team is not its rank in the world.
 _MEMBERS = {2: [1, 3], 3: [1, 2, 3], 4: [0, 1, 2, 3]}
-_PRELOADED = ["pytest", "anyreel.parallel.attention", "anyreel.families.wan.stages", "anyreel.families.generic.stages"]
+_PRELOADED = [
+    "pytest",
+    "anyreel.parallel.attention",
+    "anyreel.families.wan.stages",
+    "anyreel.families.generic.stages",
+    "anyreel.engine.runner",
+    "diffusers.pipelines.flux.pipeline_flux",
+    "diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video",
+]
 
 SEQUENCE_LAYOUTS = [Layout(ulysses, ring) for ulysses, ring in [(2, 1), (1, 2), (3, 1), (1, 3), (4, 1), (2, 2), (1, 4)]]
 GUIDANCE_LAYOUTS = [Layout(1, 1, 2), Layout(2, 1, 2), Layout(1, 2, 2)]
@@ -79,6 +88,7 @@ def _serve(rank, store, pipe):
 
     os.environ["GLOO_SOCKET_IFNAME"] = {"linux": "lo", "darwin": "lo0"}.get(sys.platform, "Loopback Pseudo-Interface 1")
     torch.set_num_threads(1)
+    gc.freeze()  # Or each collection walks through all that was imported.
     patience = timedelta(seconds=_PATIENCE)
     dist.init_process_group("gloo", store.as_uri(), patience, world_size=4, rank=rank)
     groups = {size: dist.new_group(members, patience) for size, members in _MEMBERS.items()}

@@ -38,17 +38,6 @@ def test_a_single_value_may_have_any_stride(ranks):
     assert ranks.run(2, gather_corners) == [[0, 1]] * 2
 
 
-def swap(team):
-    sides = team.neighbours(torch.full((1,), -team.rank), torch.full((2,), team.rank), "test")
-    return [side if side is None else side.tolist() for side in sides]
-
-
-@each_size
-def test_neighbours_swap_and_the_ends_have_one(ranks, size):
-    expected = [[[n - 1] * 2 if n else None, [-n - 1] if n + 1 < size else None] for n in range(size)]
-    assert ranks.run(size, swap) == expected
-
-
 def decide(team):
     with working_together(team, Layout(ulysses=team.size)):
         return agree(team.rank == 0), agree(team.rank != 0)
@@ -94,7 +83,6 @@ def test_each_group_runs_its_own_branches_and_all_get_every_result(ranks, layout
 def test_one_rank_needs_no_process_group():
     x = torch.ones(2, 3)
     assert Team().gather(x, 0, "test") is x
-    assert Team().neighbours(x, x, "test") == (None, None)
     assert branch_out(None, Layout(), 2) == ([0, 1], [(0, 1), (1, 1)], {})
     assert decide(Team()) == (True, False)
 

@@ -126,21 +126,6 @@ class Team:
         """Whether the flag is set on any rank."""
         return bool(self.gather(torch.tensor([flag]), 0, "decisions", sizes=[1] * self.size).any())
 
-    def neighbours(self, to_previous: Tensor, to_next: Tensor, purpose: str) -> tuple[Tensor | None, Tensor | None]:
-        """What the previous rank sent on and the next one sent back; None at the two ends.
-
-        Each of the two arguments has one shape on all ranks.
-        """
-        from_previous = to_next.new_empty(to_next.shape) if self.rank > 0 else None
-        from_next = to_previous.new_empty(to_previous.shape) if self.rank < self.size - 1 else None
-        sides = ((self.rank - 1, to_previous, from_previous), (self.rank + 1, to_next, from_next))
-        self.exchange(
-            [(rank, tensor) for rank, tensor, target in sides if target is not None],
-            [(rank, target) for rank, _, target in sides if target is not None],
-            purpose,
-        )
-        return from_previous, from_next
-
     def _operation(self, call: Any, tensor: Tensor, rank: int) -> Any:
         # As bytes, since backends differ in the dtypes that they know.
         flat = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
