@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from anyreel import platforms
 from anyreel.checkpoints import load_model, open_checkpoint
 from anyreel.errors import OutputError, SettingsError
-from anyreel.families.wan import shelf, strips
+from anyreel.families.wan import shelf, strips, winograd
 from anyreel.families.wan.bands import Storage
 from anyreel.families.wan.vae_costs import decoding_cost, decodings
 from anyreel.families.wan.vae_shape import VaeShape, tile_starts
@@ -58,6 +58,21 @@ def test_strips_in_bfloat16_err_as_whole_frames_do():
     exact = vae.float().decode(z.float()).sample
     whole, cut = (relative_error(as_video(decoder(z[0], Decoding(rows))), exact) for rows in (None, 3))
     assert cut < 1.2 * whole
+
+
+@pytest.mark.parametrize("width", [4, 6])
+def test_winograds_convolution_matches_stock_whole_and_in_strips(width, monkeypatch):
+    if not Storage.on(platforms.resolve_device("cpu"), torch.float32).accumulates_in_place():
+        pytest.skip("needs oneDNN")
+    calls, add = [], winograd.add_convolution
+    monkeypatch.setattr(winograd, "add_convolution", lambda *given: calls.append(1) or add(*given))
+    for name, value in {"FEWEST_CHANNELS": 4, "GROUPS_AT_ONCE": 40, "MOST_THREADS": math.inf}.items():
+        monkeypatch.setattr(winograd, name, value)
+    vae = make_vae()
+    z = noise(vae, 2, 5, width)
+    for decoding in (Decoding(), Decoding(3)):
+        assert_same(as_video(make_decoder(vae)(z[0], decoding)), vae.decode(z).sample)
+    assert calls
 
 
 def test_a_broken_seam_shows(monkeypatch):

@@ -43,7 +43,7 @@ class FrameStore:
         file = self._begun()
         if (output, index) != divmod(self._count, file.shape[1]) or output >= file.shape[0]:
             raise ValueError(f"Frame {index} of output {output} is out of turn after {self._count} of {file.shape}.")
-        if (pixels.dtype, pixels.shape) != (np.uint8, file.shape[2:]):
+        if pixels.dtype != np.uint8 or pixels.shape != file.shape[2:]:
             raise ValueError(f"Expected a frame of uint8 {file.shape[2:]}, got {pixels.dtype} {pixels.shape}.")
         file.write(output, index, pixels)
         self._count += 1

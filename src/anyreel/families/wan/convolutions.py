@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyreel.families.wan import winograd
 from anyreel.families.wan.bands import Band, Bands, Prepare, Storage
 from anyreel.kernels.numerics import widened
 
@@ -18,6 +19,10 @@ class Convolution:
         self.bias = None if bias is None else storage.copy(bias)
         self.padding = [0, weight.shape[3] // 2]
         self.fused = storage.accumulates_in_place()
+        wide = weight.shape[2:] == (3, 3) and min(weight.shape[:2]) >= winograd.FEWEST_CHANNELS
+        few_threads = torch.get_num_threads() <= winograd.MOST_THREADS
+        self.by_winograd = wide and few_threads and self.fused and storage.dtype == torch.float32
+        self.storage = storage
 
     @classmethod
     def pointwise(cls, stock: Any, storage: Storage) -> "Convolution":
@@ -27,6 +32,10 @@ class Convolution:
         """The result, added to `onto` in place if that is given."""
         if frame.shape[2] < self.weight.shape[2]:  # The band lies outside the frame.
             return frame.new_empty(1, len(self.weight), 0, frame.shape[3])
+        if self.by_winograd and frame.shape[3] % winograd.GROUP == 0:
+            if onto is None:
+                onto = self.storage.frame(len(self.weight), frame.shape[2] - 2, frame.shape[3]).zero_()
+            return winograd.add_convolution(frame, self.weight, self.bias, onto)
         if onto is None:
             return F.conv2d(frame, self.weight, self.bias, padding=self.padding)
         if not self.fused:

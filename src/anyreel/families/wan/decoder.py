@@ -67,7 +67,8 @@ class Decoder:
         return map(self._picture, computed(frames, self.device))
 
     def _picture(self, frame: Tensor) -> Tensor:
-        patches = frame[0].unflatten(0, (-1, self._shape.patch, self._shape.patch))  # [colour, column, row, h, w]
+        # [colour, column, row, h, w]
+        patches: Tensor = frame[0].unflatten(0, (-1, self._shape.patch, self._shape.patch))
         return patches.permute(3, 2, 4, 1, 0).flatten(0, 1).flatten(1, 2)
 
     def _frames(

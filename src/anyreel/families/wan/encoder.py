@@ -47,7 +47,7 @@ class Encoder:
         weight = torch.einsum("oi,i...->o...", mix.flatten(1), widened(encoder.conv_out.weight))
         bias = mix.flatten(1) @ widened(encoder.conv_out.bias) + mix_bias
         # Attention sees the whole frame, so only what precedes it can be cut into strips.
-        self._trunk = [
+        self._trunk: list[layers.Layer] = [
             layers.Attention(middle.attentions[0], storage),
             layers.Residuals(middle.resnets[1:], storage),
             layers.head(encoder.norm_out, weight, bias, storage),

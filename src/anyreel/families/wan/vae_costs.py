@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from anyreel.families.wan import winograd
 from anyreel.families.wan.vae_shape import FAR, Level, VaeShape, clipped, tile_starts
 from anyreel.media.scratch import IN_MEMORY_BYTES
 from anyreel.optimize.decoding import FEWEST_ROWS, Decoding
@@ -163,6 +164,9 @@ class _Walk:
         self.lag(inputs)
         self.multiply(inputs, outputs, 9, 3, _causal_products(self.frames))
         self.held += min(self.frames, 2) * self.frame(inputs, 2)
+        if min(inputs, outputs) >= winograd.FEWEST_CHANNELS:
+            groups = min(self.frame(1, 2) // winograd.GROUP, winograd.GROUPS_AT_ONCE)
+            self.briefly(27 * inputs * outputs + 14 * groups * outputs)
 
     def residuals(self, inputs: int, width: int, blocks: int) -> None:
         for block in range(blocks):
