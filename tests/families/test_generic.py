@@ -7,6 +7,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.nn.functional import scaled_dot_product_attention
 
 import anyreel
@@ -300,6 +301,19 @@ def test_the_pipelines_corrections_to_an_old_scheduler_config_are_kept(saved, tm
 def test_a_setting_that_would_be_ignored_or_guessed_is_pointed_out(saved, name, settings, warning):
     (found,) = generator_for(saved, name).plan(PROMPT, **settings)["warnings"]
     assert warning in found
+
+
+def test_a_wan_pipeline_that_has_no_stages_of_ours(tmp_path):
+    parts = {name: part for name, part in small_models.wan_pipeline().components.items() if name != "transformer_2"}
+    stock = diffusers.WanVideoToVideoPipeline(**parts)
+    stock.save_pretrained(tmp_path)
+    clip = [Image.new("RGB", (48, 32), (50 * frame, 90, 0)) for frame in range(5)]
+    result = anyreel.Generator(tmp_path, device="cpu", dtype="fp32").generate(
+        PROMPT, seed=5, pipeline_options={"video": clip}, **IMAGE
+    )
+    assert_parity(result, *run_stock(stock, 5, prompt=PROMPT, video=clip, **IMAGE))
+    (warning,) = result.report["warnings"]
+    assert "does not state its frame rate" in warning
 
 
 def test_a_failure_inside_the_pipeline_is_explained_but_the_callers_own_passes_through(saved):

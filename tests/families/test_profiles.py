@@ -188,6 +188,11 @@ def test_refused_before_loading(saved, tmp_path, no_loading, name, config, setti
         generator_for(folder, name, **settings).generate(PROMPT)
 
 
+def test_cogvideox_really_cannot_make_the_frame_counts_that_are_refused():
+    _, frames = stock_result(small_families.cogvideox_pipeline(), "cogvideox", num_frames=5, width=16, height=16)
+    assert frames.shape[1] == 8
+
+
 def test_qwens_negative_prompt_follows_guidance_scale(saved):
     generator = generator_for(saved("qwen-image"), "qwen-image", negative_prompt="blurry")
     expected = stock_result(small_families.qwen_image_pipeline(), "qwen-image", negative_prompt="blurry")
@@ -202,19 +207,26 @@ def photo(width, height):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("flux", "FluxImg2Img"), ("sd3", "StableDiffusion3Img2Img"), ("ltx-video", "LTXImageToVideo")],
+    [
+        ("flux", "FluxImg2Img"),
+        ("sd3", "StableDiffusion3Img2Img"),
+        ("qwen-image", "QwenImageImg2Img"),
+        ("ltx-video", "LTXImageToVideo"),
+        ("ltx-video", "LTXCondition"),
+        ("cogvideox", "CogVideoXImageToVideo"),
+    ],
 )
-def test_an_image_is_cropped_and_not_stretched(saved, tmp_path, name, kind):
-    folder = edited(saved(name), tmp_path, "model_index.json", _class_name=f"{kind}Pipeline")
+def test_an_image_is_cropped_and_not_stretched(tmp_path, name, kind):
+    parts = FAMILIES[name][0](**{"in_channels": 8} if name == "cogvideox" else {}).components
+    pipeline, folder = getattr(diffusers, f"{kind}Pipeline")(**parts), tmp_path / "model"
+    pipeline.save_pretrained(folder)
     photo(70, 90).save(tmp_path / "photo.png")
     settings = {"attention": "vsa", "attention_options": TILES | {"sparsity": 0}}
     generator = generator_for(folder, name, **settings)
     size = REQUESTS[name]["width"], REQUESTS[name]["height"]
-    pipeline = getattr(diffusers, f"{kind}Pipeline")(**FAMILIES[name][0]().components)
     expected = stock_result(pipeline, name, image=ImageOps.fit(photo(70, 90), size, Image.Resampling.LANCZOS))
     assert_parity(generator.generate(PROMPT, image=tmp_path / "photo.png"), *expected)
-    with pytest.raises(anyreel.SettingsError, match="--image"):
-        generator.generate(PROMPT)
+    assert generator.describe()["image"] == ("optional" if kind == "LTXCondition" else "required")
     with pytest.raises(anyreel.SettingsError, match="Use the setting image"):
         generator.plan(PROMPT, pipeline_options={"image": "photo.png"})
 
@@ -224,7 +236,8 @@ def test_without_a_size_the_image_gives_its_shape(saved, tmp_path, no_loading):
     generator = anyreel.Generator(folder, device="cpu")
     settings = generator.plan(PROMPT, image=photo(400, 100))["settings"]
     assert (settings["width"]["value"], settings["height"]["value"]) == (2048, 512)
-    assert generator.describe()["image"] == "required"
+    with pytest.raises(anyreel.SettingsError, match="--image"):
+        generator.generate(PROMPT)
     with pytest.raises(anyreel.SettingsError, match="strength should in"):
         generator.plan(PROMPT, pipeline_options={"strength": 2})
 

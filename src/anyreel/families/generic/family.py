@@ -84,7 +84,7 @@ class GenericFamily(Family):
             setting: None if (default := self.parameters[name].default) is inspect.Parameter.empty else default
             for setting, name in self.names.items()
         }
-        if "num_frames" in defaults:
+        if "num_frames" in defaults or "video" in self.parameters:
             defaults.setdefault("fps", None)
         if self.shift_option:
             defaults["flow_shift"] = self._config("scheduler").get(self.shift_option)
@@ -201,7 +201,7 @@ class GenericFamily(Family):
         ignored = embedded and self.transformer.get("guidance_embeds") is False
         if ignored and request.guidance_scale != defaults.get("guidance_scale"):
             notes.append("guidance_scale has no effect on this model. Use pipeline_options.true_cfg_scale.")
-        if "num_frames" in defaults and request.fps is None:
+        if "fps" in defaults and request.fps is None:
             notes.append(f"This pipeline does not state its frame rate, so files are saved at {DEFAULT_FPS}. Set fps.")
         return notes
 
