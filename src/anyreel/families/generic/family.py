@@ -93,7 +93,7 @@ class GenericFamily(Family):
                 defaults |= advice.settings
         # A fine-tune may have smaller position tables than the model that the advice is for.
         for name, rule in self.size_rules().items():
-            if rule.largest and defaults.get(name) and not rule.allows(defaults[name]):
+            if rule.largest and (side := defaults.get(name)) and not rule.allows(side):
                 defaults[name] = rule.largest
         return defaults
 

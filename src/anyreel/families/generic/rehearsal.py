@@ -48,7 +48,7 @@ def _rehearse(pipeline_class: type[Any], checkpoint: Checkpoint, arguments: Mapp
 
     class Rehearsed(pipeline_class):  # type: ignore[misc]
         def register_modules(self, **modules: Any) -> None:
-            vars(self).update(modules)
+            self.__dict__.update(modules)
 
         def check_inputs(self, *args: Any, **kwargs: Any) -> None:
             try:

@@ -90,7 +90,9 @@ _FORWARDS: dict[type, Any] = {
 def _is_stock(block: Any, processor: type) -> bool:
     """Whether nothing of the user's, such as an IP-Adapter or a cache, sits on the modules that we step around."""
     attn = block.attn
-    if type(attn.processor) is not processor or attn.processor._attention_backend or attn.processor._parallel_config:
+    if type(attn.processor) is not processor:
+        return False
+    if block.attn.processor._attention_backend or block.attn.processor._parallel_config:
         return False
     passed_over = (attn, block.norm) if hasattr(block, "norm") else (attn, block.norm1, block.norm1_context)
     return not any("forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks for part in passed_over)
