@@ -1,14 +1,14 @@
 """`anyreel serve` in a process of its own, on a free loopback port."""
 
+import http.client
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
-import httpx2
 import psutil
 
 _PATIENCE_SECONDS = 600
@@ -44,7 +44,9 @@ class ServerProcess:
     def is_ready(self) -> bool:
         if self.process.poll() is not None:
             raise RuntimeError(f"The server has exited:\n{self.log.read_text()}")
-        return httpx2.get(f"{self.url}/ready", timeout=_PATIENCE_SECONDS, trust_env=False).is_success
+        with closing(http.client.HTTPConnection(self.url.removeprefix("http://"))) as connection:
+            connection.request("GET", "/ready")
+            return connection.getresponse().status == 200
 
     def wait_until_ready(self) -> Self:
         wait_for(self.is_ready, "the warm-up", pause=0.2)
