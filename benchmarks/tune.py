@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from anyreel import AnyreelError, Generator
+from anyreel import AnyreelError, Generator, UnsupportedError
 from anyreel.config import Given
 from anyreel.tuning import margin
 from anyreel.tuning.findings import Findings
@@ -77,7 +77,11 @@ def _demo(options: argparse.Namespace, folder: Path) -> bool:
 
 def _ddpm(options: argparse.Namespace, folder: Path) -> bool:
     settings, config = {"model": _DDPM, STEPS: options.ddpm_steps}, folder / "ddpm.yaml"
-    findings = _tune(settings, config, options.bounds[0], options.ddpm_budget)
+    try:
+        findings = _tune(settings, config, options.bounds[0], options.ddpm_budget)
+    except UnsupportedError as error:  # Its sampler adds noise at every step, so there may well be nothing to find.
+        print(f"\nTuned {_DDPM}: {error}")
+        return True
     exact, tuned = _take_turns(settings, [config], [None] * options.ddpm_seeds)
     print(f"\nOn {options.ddpm_seeds} seeds that the tuner never saw:")
     return _show(findings, tuned, exact, None)

@@ -109,6 +109,7 @@ class Search:
     def __init__(self, bench: Bench, cases: Cases, knobs: Sequence[Knob], bound: float) -> None:
         self._bench, self._cases, self._knobs, self._bound = bench, cases, list(knobs), bound
         self._top = _Rung({}, None)
+        self._idle: dict[Knob, int] = {}  # the highest level that is known to change nothing
         self.trials: dict[str, Trial] = {}  # everything measured on all the search's cases, by label
         self.notes: dict[str, str] = {}  # why a setting dropped out
         self.ladder: list[Trial] = []  # the rungs that hold the bound on the search's cases
@@ -148,8 +149,11 @@ class Search:
 
     def _loser(self, cache: Knob, steps: Knob) -> Knob:
         cases = self._cases.search
-        for level in cache.levels:
-            glance = self._trial(level.settings, 1.0, cases[:1], _TRIALS_AFTER_DUEL)
+        # The mildest levels are too mild, and every other one of the rest is enough to find the place.
+        for index in reversed(range(len(cache.levels) - 1, len(cache.levels) // 3 - 1, -2)):
+            glance = self._trial(cache.levels[index].settings, 1.0, cases[:1], _TRIALS_AFTER_DUEL)
+            if glance.cost == 1:
+                self._idle[cache] = index
             if glance.cost <= _DUEL_COST or glance.psnr < _DUEL_PSNR:
                 break
         if glance.cost > _LEAST_GAIN:
@@ -196,7 +200,7 @@ class Search:
     def _move(self, knob: Knob) -> _Rung | None:
         """The knob's next level that saves work."""
         below = self._top.trial
-        for index in range(self._top.position.get(knob, -1) + 1, len(knob.levels)):
+        for index in range(self._top.position.get(knob, self._idle.get(knob, -1)) + 1, len(knob.levels)):
             position = {**self._top.position, knob: index}
             levels = [each.levels[position[each]] for each in self._knobs if each in position]
             settings = {name: value for level in levels for name, value in level.settings.items()}

@@ -28,10 +28,10 @@ from anyreel.tuning.subject import Subject, examine
 logger = logging.getLogger(__name__)
 
 WORK_FOLDER = "anyreel-tune"
-_LEAST_CLIPS, _AMPLE_CLIPS = 10, 40  # the time of this many exact clips
+_LEAST_CLIPS, _AMPLE_CLIPS = 12, 40  # the time of this many exact clips
 _LEAST_CHECK = 3
 _CLOCK_LEEWAY = 1.2  # between the speed-up that was timed and the one that the work predicts
-_RACE_SHARE = 0.3  # of the time left
+_RACE_SHARE = 0.3  # of the time beyond the least
 
 
 def tune(
@@ -143,7 +143,8 @@ def _timed_knobs(subject: Subject, runs: Runs, journal: Journal) -> tuple[list[K
             except FailedError as error:
                 notes.append(f"{label(settings)}: {error}")
     costs: dict[str, Any] | None = journal.get(["race", options]) if options else {}
-    if costs is None and 2 * (1 + len(options)) * runs.pace_seconds() < _RACE_SHARE * runs.seconds_left():
+    spare = runs.seconds_left() - _LEAST_CLIPS * (runs.clip_seconds or 0)
+    if costs is None and 2 * (1 + len(options)) * runs.pace_seconds() < _RACE_SHARE * spare:
         logger.info("Timing %s.", ", ".join(options))
         with suppress(OutOfTimeError):
             costs = journal.put(["race", options], race(options, runs.pace))
