@@ -17,7 +17,7 @@ def describe_model(family: Family, given: Given) -> dict[str, Any]:
     return {
         "name": family.checkpoint.name,
         "description": (family.checkpoint.profile or {}).get("description") or None,
-        "kind": "video" if "num_frames" in defaults else "image",
+        "kind": "video" if defaults.keys() & {"num_frames", "fps"} else "image",
         "image": "required" if family.needs_image() else "optional" if "image" in defaults else "none",
         "defaults": plain(defaults),
         "sizes": {name: asdict(rule) for name, rule in family.size_rules().items() if name in defaults},

@@ -189,7 +189,7 @@ def check_inputs(family: Family, request: Request) -> None:
     name = family.checkpoint.name
     if "prompt" in family.defaults() and "prompt_embeds" not in request.pipeline_options and request.prompt is None:
         raise SettingsError(f'{name} needs a prompt. Give one, or "" for none.')
-    if family.needs_image() and request.image is None:
+    if family.needs_image() and request.image is None and "image" not in request.pipeline_options:
         raise SettingsError(f"{name} starts from a picture. Give one with --image (image= in Python).")
 
 
