@@ -24,7 +24,7 @@ def build_flux(folder: Path) -> None:
     t5 = transformers.T5Config(vocab_size=32128, d_model=4096, d_ff=10240, num_heads=64, num_layers=1)
     with torch.device("meta"):
         models = {
-            "transformer": diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1).to(torch.bfloat16),
+            "transformer": _narrowed(diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1)),
             "vae": diffusers.AutoencoderKL(latent_channels=16, shift_factor=0.1, sample_size=1024, **_VAE),
             "text_encoder": _clip(layers=1),
             "text_encoder_2": transformers.T5EncoderModel(t5).to(torch.bfloat16),
@@ -41,13 +41,17 @@ def build_stable_diffusion(folder: Path) -> None:
     """The whole model."""
     with torch.device("meta"):
         models = {
-            "unet": diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=768).to(torch.bfloat16),
+            "unet": _narrowed(diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=768)),
             "vae": diffusers.AutoencoderKL(sample_size=512, **_VAE),
             "text_encoder": _clip(layers=12),
         }
     others = {"tokenizer": _clip_tokenizer(), "scheduler": diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)}
     unused = {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
     _write(folder, "StableDiffusionPipeline", models, others, unused)
+
+
+def _narrowed(model: torch.nn.Module) -> torch.nn.Module:
+    return torch.nn.Module.to(model, torch.bfloat16)  # Diffusers' own `to` would warn.
 
 
 def _clip(layers: int) -> torch.nn.Module:

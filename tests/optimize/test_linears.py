@@ -1,4 +1,5 @@
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from transformers import CLIPTextConfig, CLIPTextModelWithProjection, UMT5Config
 
 from anyreel import UnsupportedError, platforms
 from anyreel.checkpoints import load_model, load_pipeline, open_checkpoint
+from anyreel.kernels.linear import onednn
 from anyreel.kernels.linear.build import build_linear
 from anyreel.kernels.linear.frozen import FrozenLinear
 from anyreel.kernels.linear.int4 import Int4Linear
@@ -166,3 +168,15 @@ def test_the_benchmark_checks_each_format_against_its_own_error(monkeypatch):
     monkeypatch.setattr(benchmark, "build_linear", lambda weight, bias, *_: Int4Linear(weight, bias))
     [comparison] = benchmark.sweep(torch.float32, rounds=1)
     assert [timing.agrees for timing in comparison.timings] == [True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "packs"), [(23, {"avx2"}, True), (25, {"avx2"}, False), (25, {"avx512f"}, True)]
+)
+def test_float32_is_packed_on_every_amd_but_zen_3(monkeypatch, family, flags, packs):
+    monkeypatch.setattr(onednn, "cpu_family", lambda: family)
+    monkeypatch.setattr(onednn, "cpu_info", lambda: SimpleNamespace(flags=flags))
+    monkeypatch.setattr(onednn, "_is_zen_3", onednn._is_zen_3.__wrapped__)
+    monkeypatch.setattr(onednn, "_available", lambda _: True)
+    device = SimpleNamespace(name="AMD EPYC", properties=SimpleNamespace(architecture="x86_64"))
+    assert onednn.beats_torch(device, torch.float32) == packs
