@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import anyreel
+from anyreel.families.wan.decoder import Decoder
 from anyreel.media import read_metadata
 from tests.platforms.limited import limited_device
 from tests.small_models import WAN_REQUEST
@@ -18,6 +20,11 @@ from tests.small_models import WAN_REQUEST
 def generator(wan):
     with anyreel.Generator(wan, device="cpu", **WAN_REQUEST) as generator:
         yield generator
+
+
+def assert_only_state_to_resume_from(folder):
+    assert {path.name for path in folder.iterdir()} <= {"fox.mp4.resume"}
+    assert not list(folder.rglob("*.part"))
 
 
 def test_a_saved_video_plays_and_its_metadata_makes_it_again(generator, tmp_path):
@@ -78,7 +85,7 @@ def test_cancelling_leaves_no_file_and_a_working_generator(generator, wan, tmp_p
     with pytest.raises(anyreel.CancelledError, match=stage):
         generator.generate("a fox", output=tmp_path / "fox.mp4", on_progress=watch, cancel=cancel)
     assert stages[-1] == stage
-    assert not list(tmp_path.iterdir())
+    assert_only_state_to_resume_from(tmp_path)
     fresh = anyreel.Generator(wan, device="cpu", **WAN_REQUEST)
     assert np.array_equal(generator.generate("a fox", seed=1).frames, fresh.generate("a fox", seed=1).frames)
 
@@ -100,24 +107,27 @@ def test_a_run_leaves_torch_as_it_was(generator):
     assert torch.is_grad_enabled()
 
 
-@pytest.mark.parametrize(
-    ("part", "bias", "at", "message"),
-    [
-        ("transformer", torch.inf, ("denoise", 1), "latents after step 2 of 3"),
-        ("decoder", torch.nan, ("decode", 1), "decoded frame 2"),
-        ("decoder", -100, ("decode", 0), "entirely black"),
-    ],
-)
-def test_numbers_gone_wrong_stop_the_run_and_save_nothing(generator, tmp_path, part, bias, at, message):
+def test_latents_gone_wrong_stop_the_run_and_save_nothing(generator, tmp_path):
     def damage(update):
-        if (update.stage, update.done) == at:
-            stages = generator._runner._stages
-            last_layers = {"transformer": stages.transformer.proj_out, "decoder": stages.decoder._layers[-1].convolve}
-            last_layers[part].bias.fill_(bias)
+        if (update.stage, update.done) == ("denoise", 1):
+            generator._runner._stages.parts._loaded["transformer"].model.proj_out.bias.fill_(torch.inf)
 
-    with pytest.raises(anyreel.GenerationError, match=message):
+    with pytest.raises(anyreel.GenerationError, match="latents after step 2 of 3"):
         generator.generate("a fox", output=tmp_path / "fox.mp4", on_progress=damage)
-    assert not list(tmp_path.iterdir())
+    assert_only_state_to_resume_from(tmp_path)
+
+
+@pytest.mark.parametrize(("bias", "start", "message"), [(torch.nan, 1, "decoded frame 2"), (-100, 0, "entirely black")])
+def test_frames_gone_wrong_stop_the_run_and_save_nothing(generator, tmp_path, monkeypatch, bias, start, message):
+    decode = Decoder.__call__
+
+    def damaged(*arguments):
+        return (frame + bias if index >= start else frame for index, frame in enumerate(decode(*arguments)))
+
+    monkeypatch.setattr(Decoder, "__call__", damaged)
+    with pytest.raises(anyreel.GenerationError, match=message):
+        generator.generate("a fox", output=tmp_path / "fox.mp4")
+    assert_only_state_to_resume_from(tmp_path)
 
 
 def test_memory_is_traced_around_each_stage(generator, tmp_path, monkeypatch):
@@ -128,13 +138,14 @@ def test_memory_is_traced_around_each_stage(generator, tmp_path, monkeypatch):
     assert [(line["label"], line["event"]) for line in lines] == [(s, end) for s in stages for end in ("start", "end")]
 
 
-def test_running_out_of_memory_names_the_stage(generator):
-    def allocate_too_much(update):
-        if update.stage == "decode":
-            torch.empty(2**60, dtype=torch.uint8)
-
+def test_running_out_of_memory_names_the_stage(generator, monkeypatch):
+    monkeypatch.setattr(Decoder, "__call__", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(anyreel.GenerationError, match="out of memory during decode"):
-        generator.generate("a fox", on_progress=allocate_too_much)
+        generator.generate("a fox")
+
+
+def test_without_workers_a_function_is_called_here(generator):
+    assert (generator.on_workers(os.getpid), generator.worker_pids) == ([os.getpid()], [])
 
 
 @pytest.mark.parametrize(
