@@ -106,7 +106,7 @@ def length(config: dict, size: list[int], dtype: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["ways", "length"])
-    parser.add_argument("--video", type=int, nargs=3, default=[9, 240, 416], metavar=("FRAMES", "HEIGHT", "WIDTH"))
+    parser.add_argument("--video", type=int, nargs=3, default=[9, 160, 288], metavar=("FRAMES", "HEIGHT", "WIDTH"))
     parser.add_argument("--strips", type=int, nargs="+", default=[1, 4], help="how many; 1 is whole frames")
     parser.add_argument("--work", nargs="+", choices=["decode", "encode"], default=["decode", "encode"])
     parser.add_argument("--vae", choices=["2.1", "2.2"], default="2.1")

@@ -1,10 +1,11 @@
+import sys
 from functools import partial
 
 import pytest
 import torch
 
 from anyreel.errors import SettingsError
-from benchmarks import decode, harness, report
+from benchmarks import decode, decode_memory, harness, report
 
 
 def test_both_decoders_are_timed_and_agree(monkeypatch):
@@ -20,3 +21,18 @@ def test_both_decoders_are_timed_and_agree(monkeypatch):
 def test_refuses_a_size_that_no_latents_give(video):
     with pytest.raises(SettingsError, match="multiples of 8"):
         decode.decode(video, torch.float32, rounds=1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux restarts the count of peak memory")
+def test_memory_is_measured_for_each_way_and_length(monkeypatch, capsys):
+    def here(*case):
+        # This process's heap may already have room for so small a video.
+        return (seen := decode_memory.measure(*case)) | {"bytes": seen["bytes"] + 1}
+
+    monkeypatch.setattr(decode_memory, "_afresh", here)
+    monkeypatch.setattr(sys, "argv", ["", "--video", "1", "32", "16", "--vae-dim", "2", "--strips", "2"])
+    decode_memory.main()
+    text = capsys.readouterr().out
+    assert "decode exact strips of 2 latent rows" in text
+    assert "encode exact strips of 2 latent rows" in text
+    assert "13 frames" in text

@@ -223,3 +223,10 @@ def test_planning_does_not_import_diffusers():
 def test_refuses_pieces_too_small(sizes):
     with pytest.raises(SettingsError, match="at least"):
         Decoding(**sizes)
+
+
+@pytest.mark.parametrize("size", [(21, 60, 104), (21, 90, 160)])
+def test_the_real_vae_is_planned_into_2_gb_without_tiles(size):
+    costs = [decoding_cost({}, size, 4, way) for way in decodings({}, size) if way.exact]
+    assert costs[0].working > 4e9
+    assert costs[-1].weights + costs[-1].working < 2e9

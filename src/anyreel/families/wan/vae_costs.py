@@ -18,7 +18,11 @@ _TILES = (64, 32)
 _REMEMBERED = 256  # Planning asks the same questions for every request.
 _WORTHWHILE = 0.9  # A slower way is listed only if it needs at most this share of the memory of the one before.
 # Measured by benchmarks/decode_memory.py: what the allocator and the convolution library hold beside the tensors.
-_SLACK, _LIBRARY_BYTES = 1.05, 60 * 2**20
+_SLACK, _LIBRARY_BYTES = 1.02, 60 * 2**20
+# glibc serves blocks up to this size from a heap that keeps its holes, which are counted here in frames. The decoder
+# leaves more where even its largest frames come from that heap, and most in strips, which copy more.
+_HEAP_BLOCK_BYTES = 32 * 2**20
+_HOLES, _HOLES_IN_HEAP, _HOLES_IN_STRIPS = 3, 7, 10
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,10 @@ def _decoding_cost(
         above = part * len(clipped(0, last.start, last.height)) // last.height
         scratch += (last.seams + length * trunk_frame) * itemsize + above
     flops = tiles * (trunk.flops + whole.flops // ranks)
-    # The picture, the pieces that it is joined from, and the caller's conversion to bytes.
-    working = values * itemsize + 4 * picture * height * width
+    block = _heap_block(strips, itemsize)
+    holes = _HOLES_IN_STRIPS if len(spans) > 1 else _HOLES_IN_HEAP if block < _HEAP_BLOCK_BYTES else _HOLES
+    # Last come the picture, the pieces that it is joined from, and the caller's conversion to bytes.
+    working = values * itemsize + holes * block + 4 * picture * height * width
     return with_overheads((trunk.weights + whole.weights) * itemsize, working, scratch, flops)
 
 
@@ -86,7 +92,9 @@ def _encoding_cost(shape: VaeShape, size: Size, itemsize: int, rows: int | None)
     last = strips[-1]
     values = max(last.held + trunk.held + max(last.passing, trunk.passing), *(strip.peak for strip in strips))
     scratch = (last.seams + trunk.frames * trunk.frame(width)) * itemsize if len(spans) > 1 else 0
-    working = values * itemsize + 4 * (3 * shape.latent_channels * math.prod(size))
+    working = (
+        values * itemsize + _HOLES * _heap_block(strips, itemsize) + 4 * (3 * shape.latent_channels * math.prod(size))
+    )
     return with_overheads((whole.weights + trunk.weights) * itemsize, working, scratch, whole.flops + trunk.flops)
 
 
@@ -114,6 +122,10 @@ def with_overheads(weights: int, working: int, scratch: int, flops: int) -> Cost
     return Cost(weights, int(working * _SLACK) + _LIBRARY_BYTES, host, scratch, flops)
 
 
+def _heap_block(strips: list["_Walk"], itemsize: int) -> int:
+    return min(max(strip.largest for strip in strips) * itemsize, _HEAP_BLOCK_BYTES)
+
+
 def _tallest(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """Those at the ends, which are taller in some layers, and the tallest between them."""
     return [spans[0], *sorted(spans[1:-1], key=lambda span: (span[0] - span[1], span[0]))[:1], spans[-1]]
@@ -130,6 +142,7 @@ class _Walk:
     stop: int = FAR
     held: int = 0  # from frame to frame
     passing: int = 0  # the most that any one layer needs while it runs
+    largest: int = 0  # of its frames
     seams: int = 0  # left for the next strip, over the whole video
     weights: int = 0
     flops: int = 0
@@ -172,6 +185,7 @@ class _Walk:
         for block in range(blocks):
             self.causal(width if block else inputs, width)
             self.causal(width, width)
+        self.largest = max(self.largest, self.frame(width))
         if inputs != width:
             self.multiply(inputs, width)
         # What lies between a block's convolutions, and the result, unless it is written over the input.
@@ -187,6 +201,7 @@ class _Walk:
         self.lag(width)
         self.multiply(width, outputs, 9, 3)
         self.held += self.frame(3 * outputs)
+        self.largest = max(self.largest, self.frame(3 * outputs))
         self.briefly(self.frame(width, 2) + self.frame(3 * outputs))
 
     def double(self, level: Level, outputs: int) -> None:
