@@ -84,7 +84,7 @@ def test_a_broken_seam_shows(monkeypatch):
 
 @dataclass(frozen=True, eq=False)
 class ThreadTeam(Team):
-    """Ranks as threads, so that many teams can be tried. tests/parallel has real processes."""
+    """Ranks as threads, so that many teams can be tried."""
 
     mail: dict = field(default_factory=dict)
 
