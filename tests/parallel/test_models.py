@@ -1,6 +1,7 @@
 """One pass of each model on split tokens, against stock Diffusers on one rank."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import diffusers
 import pytest
@@ -10,6 +11,7 @@ from anyreel.families.denoisers import speed_up
 from anyreel.families.generic import splitting as generic
 from anyreel.families.speedups import Speedups
 from anyreel.families.wan import splitting as wan
+from anyreel.optimize.compiling import compile_failure
 from anyreel.parallel import Layout, split_tokens, working_together
 from anyreel.platforms import resolve_device
 from tests.parallel.ranks import SEQUENCE_LAYOUTS, name_of
@@ -112,6 +114,23 @@ def test_parity(ranks, case, layout):
     answers = ranks.run(layout.size, one_pass, layout, case)
     assert max(max(split, whole) for split, whole, _ in answers) <= 1e-5
     assert {"ulysses", "ring"} & answers[0][2].keys() == {x for x in ("ulysses", "ring") if getattr(layout, x) > 1}
+
+
+def compiled_pass(team, layout):
+    torch.manual_seed(0)
+    (model, inputs), device = wan_case(), resolve_device("cpu")
+    expected = model(**inputs).sample
+    # Tracing is what must cope with the exchange. Generating code would only take long.
+    with patch.object(type(device.platform), "compile_backend", "eager"):
+        speed_up(model, Speedups(compile=True), device, scheduler=lambda: None, warn=pytest.fail)
+        with working_together(team, layout), split_tokens(model, wan.POINTS):
+            return relative_error(model(**inputs).sample, expected), compile_failure(model)
+
+
+def test_compiled_blocks(ranks):
+    for error, failure in ranks.run(2, compiled_pass, Layout(ulysses=2)):
+        assert failure is None
+        assert error <= 1e-5
 
 
 def with_the_first_ranks_positions(points):

@@ -102,9 +102,10 @@ def estimate(layout: Layout, work: Workload, topology: Topology) -> Cost:
     else:
         block = fixed + attention + trading + passing + fetching
 
-    seconds = block * work.layers * _most(work.branches, layout.guidance)
-    alone = sum(_flops(work, work.tokens, work.tokens, work.heads)) / rates.flops * work.layers * work.branches
-    return Cost(ulysses_bytes, ring_bytes, weight_bytes, seconds, alone / (seconds * layout.size))
+    passes = _most(work.branches, layout.guidance)
+    alone = sum(flops / rates.flops for flops in _flops(work, work.tokens, work.tokens, work.heads))
+    efficiency = alone * work.branches / (block * (passes * layout.size))
+    return Cost(ulysses_bytes, ring_bytes, weight_bytes, block * work.layers * passes, efficiency)
 
 
 def _flops(work: Workload, tokens: int, queries: int, heads: int) -> tuple[int, int]:

@@ -60,7 +60,7 @@ def split_tokens(model: nn.Module, points: SplitPoints) -> Iterator[None]:
             return None
         changed = change(split, _named(module, args, kwargs))
         # What came by position stays there, as other hooks may expect.
-        kept = [changed.pop(name, value) for name, value in zip(_parameters(type(module)), args, strict=False)]
+        kept = [changed.pop(name, value) for name, value in zip(_parameters(type(module).forward), args, strict=False)]
         return (*kept, *args[len(kept) :]), kwargs | changed
 
     def after(change: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
@@ -88,10 +88,10 @@ def _matching(model: nn.Module, pattern: str) -> list[nn.Module]:
 
 
 def _named(module: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
-    return dict(zip(_parameters(type(module)), args, strict=False)) | kwargs
+    return dict(zip(_parameters(type(module).forward), args, strict=False)) | kwargs
 
 
 @cache
-def _parameters(kind: Any) -> list[str]:
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+def _parameters(forward: Callable[..., Any]) -> list[str]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
     return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
