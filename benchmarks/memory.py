@@ -20,6 +20,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from anyreel.errors import AnyreelError
 from benchmarks import other_checkpoints
 from benchmarks.checkpoint import WAN_14B, Shape, build
@@ -69,12 +71,13 @@ class Workplace:
     def run(self, model: Path, size: Sequence[int], settings: dict[str, Any]) -> Run:
         given = _REQUEST | dict(zip(("width", "height", "num_frames"), size, strict=False)) | settings
         command = [sys.executable, "-m", "benchmarks.memory_run", json.dumps(given | {"model": str(model)})]
+        command.append(str(frames := self.folder / "frames.npy"))
         environment = os.environ | {"ANYREEL_CACHE": str(self.folder / "cache")}
         done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=Path(__file__).parents[1])
         if done.returncode:
             raise AnyreelError(f"The run of {given} ended with status {done.returncode}:\n{done.stderr[-3000:]}")
         run: Run = json.loads(done.stdout)
-        return run | {"peak": max(run["peaks"].values())}
+        return run | {"peak": max(run["peaks"].values()), "frames": np.load(frames)}
 
 
 def predictions(place: Workplace, options: argparse.Namespace) -> Iterator[bool]:
@@ -111,8 +114,14 @@ def small_card(place: Workplace, options: argparse.Namespace) -> Iterator[bool]:
     print(f"The limit changes the time by {slowdown:+.1%}; target at most {MOST_SLOWDOWN:+.0%}: {_verdict(met)}")
     yield met
     if "tiles" not in limited["ran"]["decoding"]:
-        print(f"The same frames: {_verdict(limited['frames'] == free['frames'])}")
-        yield limited["frames"] == free["frames"]
+        difference = np.abs(limited["frames"].astype(np.int16) - free["frames"])
+        # Strips are exact, but a convolution of another shape may add in another order.
+        met = bool(difference.max() <= (limited["ran"]["decoding"] != free["ran"]["decoding"]))
+        print(
+            f"{np.count_nonzero(difference):,} of {difference.size:,} values of the frames differ, by at most "
+            f"{difference.max()}; target none, but for rounding in strips: {_verdict(met)}"
+        )
+        yield met
 
 
 def large_model(place: Workplace, options: argparse.Namespace) -> Iterator[bool]:

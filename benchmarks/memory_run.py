@@ -1,6 +1,5 @@
 """One generation in this process, with the peak resident memory of each stage. Started by benchmarks.memory."""
 
-import hashlib
 import json
 import sys
 import tempfile
@@ -9,11 +8,13 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import anyreel
 from anyreel.platforms import host
 
 
-def measure(settings: dict[str, Any]) -> dict[str, Any]:
+def measure(settings: dict[str, Any], frames_file: str) -> dict[str, Any]:
     peaks: defaultdict[str, int] = defaultdict(int)
     stage = "start"
 
@@ -33,10 +34,10 @@ def measure(settings: dict[str, Any]) -> dict[str, Any]:
         result = generator.generate(output=output, on_progress=lambda progress: note(progress.stage))
         seconds = result.report["seconds"] | {"total": time.perf_counter() - started}
         note("end")
-        digest = hashlib.sha256(result.frames).hexdigest()
-    ran = result.report["memory"].get("ran") or result.report["memory"]["placement"]
-    return {"predicted": predicted, "ran": ran, "peaks": peaks, "seconds": seconds, "frames": digest}
+        np.save(frames_file, result.frames)
+    ran = result.report["memory"]["placement"]
+    return {"predicted": predicted, "ran": ran, "peaks": peaks, "seconds": seconds}
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(json.loads(sys.argv[1]))))
+    print(json.dumps(measure(json.loads(sys.argv[1]), sys.argv[2])))

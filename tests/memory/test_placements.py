@@ -21,6 +21,7 @@ from anyreel.optimize.offload.preparing import FromCheckpoint
 from anyreel.optimize.placement import Placement
 from anyreel.platforms import host, resolve_device
 from tests import small_families, small_models, small_wans
+from tests.families.tiny_decoders import Reference
 from tests.optimize import lora_files
 from tests.parity import relative_error, run_stock
 from tests.platforms.limited import limited_device
@@ -94,6 +95,15 @@ def test_one_generator_gives_the_same_bits_under_every_placement(wan, use, cache
         use(placement)
         assert same(generator.generate(lora=lora), merged), placement
     assert same(generator.generate(), plain)
+
+
+def test_a_tiny_decoder_stands_in_for_the_vae(wan, tmp_path, monkeypatch):
+    Reference(channels=4).save(file := tmp_path / "taew2_1.safetensors")
+    own = anyreel.Generator(wan, device="cpu", **WAN).generate()
+    monkeypatch.setattr(parts, "load_model", lambda *_, **__: pytest.fail("the VAE was loaded"))
+    draft = anyreel.Generator(wan, device="cpu", decoder=file, offload="components", **WAN).generate()
+    assert torch.equal(draft.latents, own.latents)
+    assert draft.frames.shape == own.frames.shape
 
 
 def test_streaming_keeps_float16_within_range(wan, use, monkeypatch):

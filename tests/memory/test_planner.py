@@ -28,6 +28,7 @@ from benchmarks.checkpoint import WAN_14B, Shape, build
 from benchmarks.other_checkpoints import build_flux, build_stable_diffusion
 from tests import small_models
 from tests.checkpoints.fake_hub import FakeHub
+from tests.families.tiny_decoders import Reference
 from tests.memory.hollow import GB, build_hollow, machine
 
 SMALL = {"width": 96, "height": 64, "num_frames": 9}
@@ -117,6 +118,13 @@ def test_tiles_are_announced_and_decoder_full_forbids_them(plan):
     assert any("blended tiles" in warning for warning in tiled.warnings)
     with pytest.raises(anyreel.UnsupportedError, match="decoder auto, which allows blended tiles"):
         plan("flux", machine(6, host=64), decoder="full", **request)
+
+
+def test_the_tiny_decoder_is_planned_for_in_place_of_the_vae(plan, tmp_path):
+    Reference().save(file := tmp_path / "taew2_1.safetensors")
+    own, tiny = (plan("1.3B", machine(80), offload="components", decoder=name).memory for name in ("auto", file))
+    assert tiny.describe()["stages"]["decode"]["device_bytes"] < own.describe()["stages"]["decode"]["device_bytes"] - GB
+    assert {placement.decoding.describe() for placement in tiny.placements} == {"whole frames"}
 
 
 def test_a_family_says_what_it_lacks(plan):

@@ -85,8 +85,9 @@ def plan_memory(
     if seconds is not None and seconds["total"] > _DAY:
         days = seconds["total"] / _DAY
         warnings.append(f"This will take about {days:,.1f} days here. Fewer frames or steps would shorten it.")
+    tiny_decoder = 0 if execution.tiny_decoder is None else execution.tiny_decoder.file.download_bytes
     facts = {
-        "download_bytes": family.checkpoint.download_bytes + job.adapters.download_bytes,
+        "download_bytes": family.checkpoint.download_bytes + job.adapters.download_bytes + tiny_decoder,
         "cache_bytes": sum(model.flat for model in footprint.models.values() if is_cached(model, job)),
         "scratch_bytes": max(stage.scratch for stage in stages),
         "expected_seconds": seconds,

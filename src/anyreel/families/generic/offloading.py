@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from anyreel.checkpoints import Checkpoint, Component
-from anyreel.errors import CheckpointError
+from anyreel.errors import CheckpointError, UnsupportedError
 from anyreel.families.base import Execution, Job, Monitor
 from anyreel.families.denoisers import is_denoiser, is_text_encoder
 from anyreel.families.loading import LoadProgress, block_source
@@ -39,7 +39,7 @@ class PipelineWeights:
             self._blocks.pop(component.name).release()
         if not has_movable_blocks(component):
             if quantize and is_denoiser(component.name):
-                raise CheckpointError(f"The {component.name} is stored quantized already. Leave quantize out.")
+                raise UnsupportedError(f"The {component.name} is stored quantized already. Leave quantize out.")
             return None
         try:
             model, blocks = load_blocks(

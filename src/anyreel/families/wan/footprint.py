@@ -50,7 +50,11 @@ class WanFootprint(Footprint):
         self.host = tokenizer_bytes(components["tokenizer"])
 
     def decodings(self) -> list[Decoding]:
-        return vae_costs.decodings(self._components["vae"].config, self._latent[1:], self._job.layout.size)
+        if self._execution.tiny_decoder is not None and not self._from_image:
+            return [Decoding()]
+        ways = vae_costs.decodings(self._components["vae"].config, self._latent[1:], self._job.layout.size)
+        # The tiny decoder takes whole frames, but a picture may still be encoded in strips.
+        return [way for way in ways if way.exact or self._execution.tiny_decoder is None]
 
     def stages(self, chunked: bool, decoding: Decoding) -> list[Stage]:
         request, experts = self._request, self._family.variant.experts
@@ -130,6 +134,8 @@ class WanFootprint(Footprint):
 
     def _decoding(self, decoding: Decoding) -> vae_costs.Cost:
         config, size = self._components["vae"].config, self._execution.vae_dtype.itemsize
+        if self._execution.tiny_decoder is not None:
+            return self._execution.tiny_decoder.cost(self._latent[1:], size)
         return vae_costs.decoding_cost(config, self._latent[1:], size, decoding, self._job.layout.size)
 
     def _encoding(self, decoding: Decoding) -> vae_costs.Cost:

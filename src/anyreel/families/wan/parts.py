@@ -20,6 +20,7 @@ from anyreel.families.wan.block import fuse_linears
 from anyreel.families.wan.decoder import Decoder
 from anyreel.families.wan.encoder import Encoder
 from anyreel.families.wan.text import TextEncoder
+from anyreel.families.wan.tiny_decoder import TinyDecoder
 from anyreel.families.wan.trained import add_trained_layers
 from anyreel.optimize.offload.blocks import Blocks
 from anyreel.optimize.offload.loading import load_blocks
@@ -72,8 +73,8 @@ class WanParts:
         """One expert is on the device at a time."""
         return self._bring([name], job, monitor)
 
-    def decoder(self, job: Job, monitor: Monitor) -> Decoder:
-        decoder: Decoder = self._bring([_VAE], job, monitor)
+    def decoder(self, job: Job, monitor: Monitor) -> Decoder | TinyDecoder:
+        decoder: Decoder | TinyDecoder = self._bring([_VAE], job, monitor)
         return decoder
 
     def _bring(self, names: list[str], job: Job, monitor: Monitor) -> Any:
@@ -133,6 +134,8 @@ class WanParts:
         if component.name == _TEXT:
             encoder = TextEncoder(component, self.components["tokenizer"], execution, self._warn)
             return encoder, encoder.blocks
+        if component.name == _VAE and execution.tiny_decoder is not None:
+            return TinyDecoder(execution.tiny_decoder.read(), execution.device, execution.vae_dtype), None
         if component.name == _VAE:
             return Decoder(self._load_vae("encoder", on_progress), execution.device), None
         if component.name == _CLIP:
