@@ -23,9 +23,6 @@ from anyreel.workers.torchrun import is_follower
 
 logger = logging.getLogger(__name__)
 
-# They say where a video is made, not what it shows, so a batch can go on with other workers.
-_PLACES = {"workers", "replicas", "parallel", "executor", "ray_address"}
-
 
 def run_batch(generator: Generator, prompts: list[Prompt], arguments: argparse.Namespace, report: ReportFile) -> int:
     # Every prompt is planned first, so that a mistake stops the batch before it starts and not an hour in.
@@ -96,7 +93,7 @@ def _files(generator: Generator, prompt: Prompt, arguments: argparse.Namespace) 
         "grid": arguments.grid,
     }
     paths = plan_output(prompt.output(arguments.output), overwrite=True, **shape).paths
-    ignored = _PLACES | ({"seed"} if plan["settings"]["seed"]["source"] == "random" else set())
+    ignored = {"seed"} if plan["settings"]["seed"]["source"] == "random" else set()
     existing = [path for path in paths if path.exists()]
     for path in existing:
         if difference := _difference(read_metadata(path), wanted, ignored):
