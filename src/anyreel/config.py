@@ -115,12 +115,22 @@ class Given:
         ]
 
 
+def split_path(name: str) -> tuple[str, str]:
+    """The real path of the file or folder that `name` starts with, and the rest, such as `:0.8:high`.
+
+    For a hub id or `demo`, the path is empty.
+    """
+    path = name
+    while path not in ("", "demo"):
+        if os.path.exists(expanded := os.path.expanduser(path)):  # noqa: PTH110, PTH111
+            return os.path.realpath(expanded), name[len(path) :]
+        path = path.rpartition(":")[0]
+    return "", name
+
+
 def full_path(name: str) -> str:
-    """A file or folder, with any `:STRENGTH`, as its real path. A hub id or `demo` stays as it is."""
-    for path, rest in ((name, ""), (name.rpartition(":")[0], ":" + name.rpartition(":")[2])):
-        if path not in ("", "demo") and os.path.exists(expanded := os.path.expanduser(path)):  # noqa: PTH110, PTH111
-            return os.path.realpath(expanded) + rest
-    return name
+    """`name` as it works from any folder."""
+    return "".join(split_path(name))
 
 
 def _model_label(model: str, revision: str | None, weights: Sequence[str], name: Callable[[str], str] = str) -> str:

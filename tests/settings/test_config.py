@@ -156,13 +156,15 @@ def test_a_tuned_config_warns_of_another_model_or_hardware(tmp_path, flags, run,
     assert from_flags(*flags).cautions(*run) == []
 
 
-def test_a_folder_is_the_same_model_however_its_path_is_spelled(tmp_path, monkeypatch):
+@pytest.mark.parametrize("options", ["", ":0.5", ":0.5:high"])
+def test_a_folder_is_the_same_model_however_its_path_is_spelled(tmp_path, monkeypatch, options):
     (tmp_path / "wan").mkdir()
     (tmp_path / "style.safetensors").touch()
-    note = {"model": str(tmp_path / "wan"), "hardware": "Chip", "weights": [f"{tmp_path / 'style.safetensors'}:0.5"]}
+    note = {"model": str(tmp_path / "wan"), "hardware": "Chip", "weights": [f"{tmp_path}/style.safetensors{options}"]}
     given = from_file(config(tmp_path, json.dumps({"measured_on": note}), "run.json"))
     monkeypatch.chdir(tmp_path)
-    assert (given | Given.of({"lora": ["style.safetensors:0.5"]}, "flag")).cautions("./wan/", None, "Chip") == []
+    same = given | Given.of({"lora": [f"style.safetensors{options}"]}, "flag")
+    assert same.cautions("./wan/", None, "Chip") == []
     assert (given | Given.of({"lora": ["style.safetensors:0.9"]}, "flag")).cautions("./wan/", None, "Chip")
 
 

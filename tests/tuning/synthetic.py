@@ -73,6 +73,6 @@ class Model:
         return self.left
 
     def search(self, bound, cases=CASES):
-        search = Search(self, cases, self.knobs(), bound)
+        search = Search(self, cases, self.knobs(), bound, STEPS)
         search.run()
         return search

@@ -60,6 +60,14 @@ def test_the_errors_are_those_of_each_head(profile):
         assert choice["errors"][0][layer] == pytest.approx(relative_errors(method, layer), abs=1e-4)
 
 
+def test_a_few_step_run_is_probed_once():
+    probe = Probe("sdpa")
+    with watching(probe):
+        for step in range(3):
+            attend(*tensors(0), grid=GRID, context=AttentionContext(step=step, steps=3, layer=0, layers=1))
+    assert probe.profile(1.0)["steps"] == [1]
+
+
 def test_each_head_gets_the_window_that_it_needs(profile, tmp_path):
     options = sparse.estimates(profile)["sta"][0].level.settings["attention_options"]
     entries = sparse.strategy_entries(options["strategy"], STEPS)

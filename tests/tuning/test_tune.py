@@ -13,11 +13,14 @@ import pytest
 from anyreel import Generator
 from anyreel.cli import main
 from anyreel.config import from_file
+from anyreel.engine.progress import Progress
 from anyreel.tuning import knobs, runs, session, sparse
 from anyreel.tuning.budget import Budget
 from anyreel.tuning.cases import FIRST_SEED, MOST_SEARCH
 from anyreel.tuning.knobs import Knob
+from anyreel.tuning.probe import Probe
 from quality.metrics import psnr
+from tests import small_wans
 
 REQUEST = {"num_frames": 5, "num_inference_steps": 6}
 EXACT_FORMATS = ["--quantize", "none", "--attention-precision", "native"]
@@ -27,6 +30,7 @@ PINNED = [
     *EXACT_FORMATS,
     "--attention=dense",
 ]
+SMALL = ["--width=32", "--height=32", "--num-frames=5", *EXACT_FORMATS]
 EARLIER = "# mine\nwidth: 64\n"
 
 
@@ -202,6 +206,55 @@ def test_timed_settings_and_a_window_strategy_can_win(tmp_path, monkeypatch, wan
     assert report["execution"]["approximations"] == ["attention", "quantize"]
     assert report["attention"]["options"]["strategy"].endswith("tuned.sta.json")
     assert report["settings"]["num_inference_steps"]["value"] < 3
+
+
+def test_probing_does_not_count_as_the_time_of_a_step():
+    probe = Probe("auto")
+    watch = runs._Watch(Budget(60), probe=probe)
+    for done in range(4):
+        probe.seconds = 10 * done
+        watch(Progress("denoise", done, 3, 11 * done, None, None))
+    assert watch.step_seconds == [1, 1, 1]
+
+
+def test_a_fixed_few_step_model_is_told_that_nothing_saves_time(tmp_path, capsys):
+    model = small_wans.save_fast_wan(tmp_path / "fast")
+    assert tune(tmp_path / "tuned.yaml", "--model", model, *SMALL, "--min-psnr", 1) == 2
+    assert "saves time with this model on this hardware. Use the exact settings." in capsys.readouterr().err
+    (report,) = tmp_path.glob("anyreel-tune/*/report.html")
+    for note in ("trained with vsa, which stays", "dmd sampler takes 3 steps", "It skips no steps"):
+        assert note in report.read_text(encoding="utf-8")
+
+
+def test_a_few_step_model_keeps_its_trained_attention(tmp_path):
+    model = small_wans.save_turbo_wan(tmp_path / "turbo")
+    assert tune(tmp_path / "tuned.yaml", "--model", model, *SMALL, "--step-cache=0", "--min-psnr", 1) == 0
+    report = Generator.from_config(tmp_path / "tuned.yaml").generate("a fox").report
+    assert (report["attention"]["method"], report["warnings"]) == ("sla", [])
+    assert report["settings"]["num_inference_steps"]["value"] < 4
+
+
+def test_image_to_video_is_tuned_on_a_picture_that_the_config_leaves_out(tmp_path, capsys):
+    small_wans.two_experts(from_image=True).save_pretrained(tmp_path / "model")
+    small_wans.picture().save(tmp_path / "start.png")
+    words = ["--model", tmp_path / "model", *SMALL, "--num-inference-steps=3", "--step-cache=0", "--min-psnr", 1]
+    assert tune(tmp_path / "tuned.yaml", *words) == 2
+    assert "Give one with --image" in capsys.readouterr().err
+    assert tune(tmp_path / "tuned.yaml", *words, "--image", tmp_path / "start.png") == 0
+    assert "starts from the one image" in capsys.readouterr().err
+    assert "image" not in from_file(tmp_path / "tuned.yaml").values
+    result = Generator.from_config(tmp_path / "tuned.yaml").generate("a fox", image=small_wans.picture(seed=1))
+    assert result.report["settings"]["num_inference_steps"]["value"] < 3
+
+
+def test_fewer_steps_count_down_from_the_setting_and_not_from_the_passes(tmp_path, monkeypatch, wan):
+    """As with a second-order sampler, which makes about two passes for each step."""
+    computed, read, tried = runs._computed_steps, runs.Runs.read, set()
+    monkeypatch.setattr(runs, "_computed_steps", lambda *run: 2 * computed(*run) - 1)
+    monkeypatch.setattr(runs.Runs, "read", lambda *call: tried.add(call[1][knobs.STEPS]) or read(*call))
+    words = ["--model", wan, *SMALL, "--attention=dense", "--step-cache=0", "--num-inference-steps=3"]
+    assert tune(tmp_path / "tuned.yaml", *words, "--min-psnr", 1) == 0
+    assert tried == {1, 2}
 
 
 @pytest.mark.hub

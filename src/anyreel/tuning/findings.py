@@ -6,7 +6,7 @@ from typing import Any
 from anyreel.tuning.cases import Cases
 from anyreel.tuning.knobs import STEPS, label
 from anyreel.tuning.margin import FUTURE_CLIPS
-from anyreel.tuning.search import Search
+from anyreel.tuning.search import Search, Trial
 from anyreel.tuning.subject import Subject
 
 
@@ -35,6 +35,9 @@ class Findings:
             self._against_fewer_steps(),
         ]
 
+    def faster_trials(self) -> list[Trial]:
+        return [trial for trial in self.search.trials.values() if trial.cost < 1]
+
     def _against_fewer_steps(self) -> str:
         winner, fewer = self.search.winner, self.search.fewer_steps
         assert winner is not None
@@ -59,7 +62,7 @@ class Findings:
                 f"{opening}. The closest, {label(best.settings)}, averaged {best.psnr:.1f} dB on unseen clips, but "
                 f"only {best.floor:.1f} dB can be counted on."
             )
-        if faster := [trial for trial in self.search.trials.values() if trial.cost < 1]:
+        if faster := self.faster_trials():
             best = max(faster, key=lambda trial: trial.psnr)
             return f"{opening}. The closest, {label(best.settings)}, reached {best.psnr:.1f} dB."
         return f"{opening}: no setting that was tried saves time with this model on this hardware."

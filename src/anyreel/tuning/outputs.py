@@ -41,6 +41,7 @@ class Outputs:
         subject, winner = findings.subject, findings.search.winner
         assert winner is not None
         values = {"version": CONFIG_VERSION, **subject.values, **winner.settings}
+        values.pop("image", None)  # It would become the first frame of every request that names none.
         if winner.settings.get("attention") == "sta":
             values["attention_options"] = winner.settings["attention_options"] | {"strategy": self.strategy.name}
         note = {

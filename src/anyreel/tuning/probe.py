@@ -20,6 +20,7 @@ from anyreel.platforms import is_out_of_memory, resolve_device
 # The first steps decide the layout, so they stay dense.
 DENSE_STEPS = 0.2
 _PHASES = (DENSE_STEPS, 0.5, 0.8)
+_FEW_STEPS = 4  # Probing three of so few would take the time of a dozen clips, so only the middle one is probed.
 _WHOLE = 2**10 - 1  # a window that spans any axis
 _WINDOWS = (
     *((frames, _WHOLE, _WHOLE) for frames in (1, 3, 5)),
@@ -30,7 +31,7 @@ _WINDOWS = (
 
 
 class Probe:
-    """A watcher of attention. It samples every layer at three steps, in the first guidance branch."""
+    """A watcher of attention. It samples every layer at up to three steps, in the first guidance branch."""
 
     def __init__(self, kernel: str) -> None:
         self._kernel = kernel
@@ -50,7 +51,7 @@ class Probe:
         step, steps, layer = seen.context.step, seen.context.steps, seen.context.layer
         if step is None or steps is None or layer is None or (step, layer) in self._seen:
             return
-        if step not in {math.floor(phase * steps) for phase in _PHASES}:
+        if step not in {math.floor(phase * steps) for phase in (_PHASES if steps > _FEW_STEPS else (0.5,))}:
             return
         started = time.perf_counter()
         self._seen.add((step, layer))

@@ -121,7 +121,8 @@ def _attention(findings: Findings, outputs: Outputs) -> Iterator[str]:
     yield _tag(
         "p",
         f"Self-attention takes about {profile['share']:.0%} of a step. Sparse methods were tried on the tensors of an "
-        f"exact run, in every layer and head at {len(profile['steps'])} steps. Only a promising one gets a video.",
+        f"exact run, in every layer and head at {len(profile['steps'])} of its steps. "
+        "Only a promising one gets a video.",
     )
     rows = ((name, f"{time:.2f}", f"{error:.1%}") for name, time, error in sparse.table(profile))
     yield _details("Each method", _table(("Setting", "Time against dense", "Relative error"), rows))

@@ -41,10 +41,15 @@ class Reference(NamedTuple):
 
 
 class _Watch:
-    """One run's `on_progress` and `cancel`. It stops the run when the time is up, or when `enough` says so."""
+    """One run's `on_progress` and `cancel`. It stops the run when the time is up, or when `enough` says so.
 
-    def __init__(self, budget: Budget, enough: Callable[["_Watch"], bool] = lambda _: False) -> None:
-        self._budget, self._enough = budget, enough
+    The time of a step leaves out what `probe` added to it.
+    """
+
+    def __init__(
+        self, budget: Budget, enough: Callable[["_Watch"], bool] = lambda _: False, probe: Probe | None = None
+    ) -> None:
+        self._budget, self._enough, self._probe = budget, enough, probe
         self._marks: list[float] = []
         self.steps = 0
 
@@ -52,7 +57,7 @@ class _Watch:
         if progress.stage == "download":  # The budget is for tuning.
             self._budget.restart()
         elif progress.stage == "denoise" and progress.done == len(self._marks):
-            self._marks.append(progress.elapsed_seconds)
+            self._marks.append(progress.elapsed_seconds - (self._probe.seconds if self._probe else 0))
             self.steps = progress.total
 
     @property
@@ -66,10 +71,10 @@ class _Watch:
 class Runs:
     """The search's `Bench`. One model is in memory at a time."""
 
-    def __init__(self, given: Given, cases: Cases, journal: Journal, budget: Budget) -> None:
+    def __init__(self, given: Given, cases: Cases, journal: Journal, budget: Budget, steps: int | None) -> None:
         self.cases = cases
         self.clip_seconds: float | None = None  # of an exact run, as soon as there is an estimate
-        self._given, self._journal, self._budget = given, journal, budget
+        self._given, self._journal, self._budget, self._steps = given, journal, budget, steps
         self._loaded: tuple[Settings, Generator] | None = None
         self._typical = Reference(0, 0.0, 0.0, 0.0)
 
@@ -85,7 +90,7 @@ class Runs:
         if (known := self._journal.get(["survey", case])) is None:
             logger.info("Making the first exact clip%s.", ", and probing its attention" if probe else "")
             with watching(probe) if probe else nullcontext():
-                result, reference = self._run_exactly(case, _Watch(self._budget, hopeless))
+                result, reference = self._run_exactly(case, _Watch(self._budget, hopeless, probe))
             if probe:
                 reference = reference._replace(denoising=reference.denoising - probe.seconds)
             self._keep(case, result, reference)
@@ -213,7 +218,7 @@ class Runs:
         """The Generator's settings, with any strategy as a file, and the request's."""
         engine = {name: value for name, value in settings.items() if name in EngineSettings.model_fields}
         if strategy := engine.get("attention_options", {}).get("strategy"):
-            steps = settings.get(STEPS, self._typical.steps)
+            steps = settings.get(STEPS, self._steps or self._typical.steps)
             if self._journal.get(key := ["strategy", strategy, steps]) is None:
                 self._journal.put(key, strategy_entries(strategy, steps))
             file = {"strategy": str(self._journal.path(key, ".json"))}

@@ -106,8 +106,9 @@ class _Rung(NamedTuple):
 class Search:
     """`run` fills in the public attributes."""
 
-    def __init__(self, bench: Bench, cases: Cases, knobs: Sequence[Knob], bound: float) -> None:
-        self._bench, self._cases, self._knobs, self._bound = bench, cases, list(knobs), bound
+    def __init__(self, bench: Bench, cases: Cases, knobs: Sequence[Knob], bound: float, steps: int) -> None:
+        """`steps` is the exact run's `num_inference_steps`."""
+        self._bench, self._cases, self._knobs, self._bound, self._steps = bench, cases, list(knobs), bound, steps
         self._top = _Rung({}, None)
         self._idle: dict[Knob, int] = {}  # the highest level that is known to change nothing
         self.trials: dict[str, Trial] = {}  # everything measured on all the search's cases, by label
@@ -160,7 +161,7 @@ class Search:
             self.notes[CACHE] = "It skips no steps."
             return cache
         cached = self._trial(glance.settings, 1.0, cases, _TRIALS_AFTER_DUEL)
-        fewer = self._trial(_steps_like(cached), 1.0, cases, _TRIALS_AFTER_DUEL)
+        fewer = self._trial(self._steps_like(cached), 1.0, cases, _TRIALS_AFTER_DUEL)
         loser, worse, better = (cache, cached, fewer) if fewer.psnr >= cached.psnr else (steps, fewer, cached)
         self.notes[loser.setting] = (
             f"For about the same work, {label(worse.settings)} gave {worse.psnr:.1f} dB, "
@@ -277,15 +278,13 @@ class Search:
     def _set_against_fewer_steps(self, winner: Trial) -> None:
         for count in range(1, len(self._cases.check) + 1):
             try:
-                self.fewer_steps = self._measure(_steps_like(winner), 1.0, self._cases.check[:count])
+                self.fewer_steps = self._measure(self._steps_like(winner), 1.0, self._cases.check[:count])
             except (OutOfTimeError, FailedError):
                 return
 
-
-def _steps_like(trial: Trial) -> Settings:
-    """Fewer steps alone, for about the trial's work."""
-    steps = trial.readings[0].exact_steps
-    return {STEPS: max(1, min(steps - 1, round(trial.cost * steps)))}
+    def _steps_like(self, trial: Trial) -> Settings:
+        """Fewer steps alone, for about the trial's work."""
+        return {STEPS: max(1, min(self._steps - 1, round(trial.cost * self._steps)))}
 
 
 def _efficiency(rung: _Rung, move: _Rung) -> float:

@@ -56,7 +56,7 @@ def tune(
     budget = Budget(seconds)
     with (
         open_journal(root, subject.identity()) as journal,
-        closing(Runs(subject.given, subject.cases, journal, budget)) as runs,
+        closing(Runs(subject.given, subject.cases, journal, budget, subject.steps)) as runs,
     ):
         logger.info("Measurements are kept in %s, and a later tuning goes on from them.", root)
         findings = _find(subject, runs, journal, budget, min_psnr)
@@ -66,9 +66,12 @@ def tune(
         # The report beside the output may belong to an earlier config, which stays.
         with quietly():
             write_text_atomically(journal.folder / "report.html", report)
-    fix = "Give a larger --time-budget" if findings.out_of_time else "Lower --min-psnr"
+    if findings.out_of_time:
+        fix = "Give a larger --time-budget, or use"
+    else:
+        fix = "Lower --min-psnr, or use" if findings.faster_trials() else "Use"
     raise UnsupportedError(
-        f"{findings.summary()[0]} {fix}, or use the exact settings. No config was written; "
+        f"{findings.summary()[0]} {fix} the exact settings. No config was written; "
         f"what was tried is in {journal.folder / 'report.html'}."
     )
 
@@ -89,12 +92,14 @@ def _find(subject: Subject, runs: Runs, journal: Journal, budget: Budget, bound:
 
     knobs, notes = attention_knobs(profile) if profile else ([], [_why_no_methods(subject)])
     timed, timed_notes, complete = _timed_knobs(subject, runs, journal)
-    knobs = [*timed, *knobs, steps_knob(reference.steps)]
+    # Not the steps computed: image-to-image runs only some, and a second-order sampler about twice as many.
+    steps = subject.steps or reference.steps
+    knobs = [*timed, *knobs, steps_knob(steps)]
     if CACHE in subject.values:
         notes.append(f"{CACHE}: It stays as given.")
     else:
         knobs.insert(0, cache_knob())
-    search = Search(runs, runs.cases, [knob for knob in knobs if knob.levels], bound)
+    search = Search(runs, runs.cases, [knob for knob in knobs if knob.levels], bound, steps)
     search.run()
 
     notes += timed_notes + [f"{name}: {why}" for name, why in search.notes.items()]
@@ -102,7 +107,7 @@ def _find(subject: Subject, runs: Runs, journal: Journal, budget: Budget, bound:
     late = _late_warnings(search, runs, out_of_time, warnings)
     for warning in late:
         logger.warning(warning)
-    return Findings(subject, bound, runs.cases, reference.steps, search, profile, notes, warnings + late, out_of_time)
+    return Findings(subject, bound, runs.cases, steps, search, profile, notes, warnings + late, out_of_time)
 
 
 def _sample_sizes(journal: Journal, budget: Budget, clip_seconds: float) -> tuple[int, int]:

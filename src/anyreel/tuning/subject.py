@@ -11,12 +11,13 @@ import torch
 
 import anyreel
 from anyreel.checkpoints import open_checkpoint
-from anyreel.config import WEIGHT_SETTINGS, Given, full_path
+from anyreel.config import WEIGHT_SETTINGS, Given, full_path, split_path
 from anyreel.errors import SettingsError
 from anyreel.generator import Generator
 from anyreel.platforms import resolve_device
 from anyreel.settings import MAX_SEED, EngineSettings, Request
 from anyreel.tuning.cases import FIRST_SEED, MOST_CHECK, MOST_SEARCH, Cases, make_cases, stock_prompts
+from anyreel.tuning.knobs import STEPS
 from anyreel.tuning.runs import quietly
 
 _PATHS = ("model", "decoder", "image", *WEIGHT_SETTINGS)
@@ -31,6 +32,12 @@ class Subject:
     hardware: str
     cases: Cases
     warnings: list[str]
+
+    @property
+    def steps(self) -> int | None:
+        """The exact run's `num_inference_steps`, unless the pipeline decides."""
+        steps: int | None = self.plan["settings"].get(STEPS, {}).get("value")
+        return steps
 
     def identity(self) -> Any:
         """All that a measurement depends on, besides its own settings and case."""
@@ -55,6 +62,11 @@ def examine(given: Given, prompts: Sequence[str] | None) -> Subject:
         cases = make_cases(prompts, FIRST_SEED if request.seed is None else request.seed)
         plans = [generator.plan(case.prompt) for case in cases.search + cases.check]
     warnings = list(dict.fromkeys(warning for each in plans for warning in each["warnings"]))
+    if request.image is not None:
+        warnings.append(
+            "Every clip starts from the one image, so the bound is measured for pictures like it. "
+            "The config does not name the image: give one with each request."
+        )
     parsed = {name: value for name, value in (dict(settings) | dict(request)).items() if name in values}
     return Subject(given, _portable(parsed), plan, resolve_device(settings.device).name, cases, warnings)
 
@@ -96,8 +108,7 @@ def _portable(values: dict[str, Any]) -> dict[str, Any]:
 
 def _stamp(name: str) -> list[tuple[str, int, int]]:
     """Changes when the file, or a file of the checkpoint in the folder, does. Empty for a hub id."""
-    path = Path(name if Path(name).exists() else name.rpartition(":")[0])
-    if not path.is_absolute():
+    if not (path := Path(split_path(name)[0])).is_absolute():
         return []
     # A checkpoint's own top level may also hold the user's outputs, the tuned config among them.
     files = [path / "model_index.json", path / "anyreel.json", *path.glob("*/*.*")] if path.is_dir() else [path]
