@@ -55,8 +55,9 @@ def job_routes(service: Service, kind: Kind) -> APIRouter:
         first, last = (data[0].id, data[-1].id) if data else (None, None)
         return JobList(data=data, first_id=first, last_id=last, has_more=len(jobs) > limit)
 
+    # The commonest call. Reading one row costs less than handing it to a thread would.
     @router.get(path + "/{job_id}", name=f"retrieve_{kind}")
-    def retrieve(job_id: str) -> JobReply:
+    async def retrieve(job_id: str) -> JobReply:
         """A job's status and progress."""
         return job_replies(queue, [find(job_id)])[0]
 
