@@ -123,6 +123,18 @@ def test_small_temporaries_change_nothing(method, monkeypatch):
     torch.testing.assert_close(out, expected)
 
 
+@pytest.mark.parametrize("text", [TEXTS["text first"], TEXTS["text last"]])
+def test_vmoba_selects_for_a_few_queries_at_a_time(text, monkeypatch):
+    method = VMoBA(chunks=[(2, 2, 3)], top_k=[2])
+    q, k, v, _ = inputs(method, text, batch=1, heads=1)
+    expected = attend(q, k, v, method, grid=GRID, context=AttentionContext(text=text))
+    sizes, with_mask = [], vmoba._attend
+    monkeypatch.setattr(vmoba, "_CPU_PARTIALS", 400)
+    monkeypatch.setattr(vmoba, "_attend", lambda *a: sizes.append(a[2].untyped_storage().nbytes()) or with_mask(*a))
+    torch.testing.assert_close(attend(q, k, v, method, grid=GRID, context=AttentionContext(text=text)), expected)
+    assert max(sizes) <= 400
+
+
 @each_method
 def test_the_branches_for_accelerators_agree_when_simulated(method, monkeypatch):
     q, k, v, tensors = inputs(method)

@@ -20,7 +20,7 @@ from anyreel.attention.scoring import ascending, best, block_means, probabilitie
 from anyreel.kernels.tables import BlockTable
 
 Chunk = tuple[PositiveInt | None, PositiveInt | None, PositiveInt | None]  # None spans the whole axis
-# Elements of the partial results held at a time. A query may have hundreds of them.
+# Elements of the mask, and of the partial results, held at a time. A query may have hundreds of each.
 _CPU_PARTIALS = 1 << 23
 _ACCELERATOR_PARTIALS = 1 << 26
 
@@ -53,21 +53,28 @@ class VMoBA(Method):
         live = call.live(chunks)
 
         out, lse = call.q.new_empty(call.q.shape), call.q.new_empty(batch, tokens, heads, dtype=torch.float32)
-        for item, head in product(range(batch), range(heads)):
+        budget = _CPU_PARTIALS if call.q.is_cpu else _ACCELERATOR_PARTIALS
+        # At 720p, a mask for all of a head's queries would be larger than its q, k and v together.
+        stretch = max(1, budget // means.shape[2])
+        for item, head, first in product(range(batch), range(heads), range(0, tokens, stretch)):
             alive = None if live is None else live.expand(batch, heads, 1, -1)[item, head, 0]
-            mask = self._select(call, call.q.detach()[item, :, head], means[item, head], chunks, alive, turn)
-            chosen = torch.cat([mask[part].sum(1) for part in slices(tokens, mask.shape[1], mask.device)])
-            load = chosen.cumsum(0) * head_dim // (_CPU_PARTIALS if mask.is_cpu else _ACCELERATOR_PARTIALS)
-            for start, stop in pairwise([0, *(load.diff().nonzero()[:, 0] + 1).tolist(), tokens]):
-                where = (item, slice(start, stop), head)
+            q = call.q.detach()[item, first : first + stretch, head]
+            mask = self._select(call, q, first, means[item, head], chunks, alive, turn)
+            chosen = torch.cat([mask[part].sum(1) for part in slices(len(q), mask.shape[1], mask.device)])
+            load = chosen.cumsum(0) * head_dim // budget
+            for start, stop in pairwise([0, *(load.diff().nonzero()[:, 0] + 1).tolist(), len(q)]):
+                where = (item, slice(first + start, first + stop), head)
                 out[where], lse[where] = _attend(call, where, mask[start:stop], chunks)
         return out, lse if call.return_lse else None
 
-    def _select(self, call: Call, q: Tensor, means: Tensor, chunks: Tiling, live: Tensor | None, turn: int) -> Tensor:
-        """One head's mask [tokens, chunks]. Text sees all and is seen by all."""
+    def _select(
+        self, call: Call, q: Tensor, first: int, means: Tensor, chunks: Tiling, live: Tensor | None, turn: int
+    ) -> Tensor:
+        """The mask [queries, chunks] of one head's queries from token `first` on. Text sees all and is seen by all."""
         mask = q.new_ones(len(q), len(means), dtype=torch.bool)
-        video, count = call.layout.video, chunks.video
-        q, own_chunk, choices = q[video], chunks.block_of[video, None], mask[video, :count]
+        whole, count = call.layout.video, chunks.video
+        video = slice(max(0, whole.start - first), max(0, whole.stop - first))
+        q, own_chunk, choices = q[video], chunks.block_of[first : first + len(q)][video, None], mask[video, :count]
         dead = None if live is None else ~live[:count]
         for part in slices(len(q), count, q.device):
             scores, own = q[part].float() @ means[:count].T, own_chunk[part]
