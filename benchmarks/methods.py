@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from anyreel import kernels
 from anyreel.attention import AttentionContext, attend, build_method
@@ -20,20 +21,24 @@ _INT8_ERROR = 0.03
 _MATCHED = {"nabla": {"mass": 0.225}, "bsa": {"mass": 0.35}, "svg2": {"mass": 0.39}}
 
 
+def attend_with(name: str, q: Tensor, k: Tensor, v: Tensor, grid: Sequence[int], context: AttentionContext) -> Tensor:
+    """Dense attention, or one of NAMES with no dense step or layer and with its trained branches."""
+    if name in ("dense", "int8"):
+        return attend(q, k, v, precision="int8" if name == "int8" else "native")
+    method = build_method(name, {"dense_steps": 0, "dense_layers": 0, **_MATCHED.get(name, {})})
+    trained = {"gate": v, "proj_weight": torch.eye(q.shape[3], dtype=q.dtype), "proj_bias": v[0, 0, 0]}
+    return attend(q, k, v, method, grid=grid, tensors={key: trained[key] for key in method.tensors}, context=context)
+
+
 def methods(grid: Sequence[int], heads: int, dtype: torch.dtype, rounds: int, names: Sequence[str]) -> Comparison:
     """Every step counts as sparse, `svg2` is timed after its first, and trained branches are computed."""
     sizes = Sizes(1, heads, math.prod(grid), math.prod(grid), _HEAD_DIM)
     q, k, v = random_inputs(sizes, dtype)
-    trained = {"gate": v, "proj_weight": torch.eye(_HEAD_DIM, dtype=dtype), "proj_bias": v[0, 0, 0]}
     skipped: dict[str, float] = {}
 
     def run(name: str, context: AttentionContext) -> torch.Tensor:
-        options = {"dense_steps": 0, "dense_layers": 0, **_MATCHED.get(name, {})}
-        method = None if name == "int8" else build_method(name, options)
-        tensors = {key: trained[key] for key in method.tensors} if method else None
-        precision = "int8" if name == "int8" else "native"
         with kernels.recording() as usage:
-            out = attend(q, k, v, method, grid=grid, precision=precision, tensors=tensors, context=context)
+            out = attend_with(name, q, k, v, grid, context)
         skipped[name] = usage.summary()[0]["keys_skipped"]
         return out
 
