@@ -11,6 +11,8 @@ from anyreel.media.scratch import IN_MEMORY_BYTES
 # What a video encoder keeps of each pixel of a frame: its look-ahead and reference frames. Measured with x264.
 _ENCODER_BYTES_PER_FRAME_PIXEL, _ENCODER_FRAMES = 5, 60
 _READ_BUFFER = 16 << 20
+# The thread that reads ahead has a heap of its own, which keeps several such buffers.
+_READER = 5 * _READ_BUFFER
 
 
 @dataclass(slots=True)
@@ -72,7 +74,7 @@ def _running(model: ModelSize, stage: Stage, job: Job) -> Peak:
     if source != "device":  # While a streamed block computes, the next one lands beside it.
         peak.device += 2 * model.largest
     if source == "disk":
-        peak += Peak(0 if is_cached(model, job) else model.loading, _READ_BUFFER)
+        peak += Peak(0 if is_cached(model, job) else model.loading, _READER)
     return peak
 
 

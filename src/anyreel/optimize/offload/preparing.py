@@ -33,7 +33,7 @@ class FromCheckpoint:
         device: Device,
     ) -> None:
         """`replaced` gives the stock layers behind each of our own, by its path in the model."""
-        self.sizes = [layout.size for layout in layouts]
+        self.sizes: Sequence[int] = [layout.size for layout in layouts]
         self._layouts, self._replaced, self._read, self._device = layouts, replaced, read, device
 
     def read(self, index: int, into: Tensor) -> None:

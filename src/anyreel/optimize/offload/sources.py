@@ -17,8 +17,7 @@ Wait = Callable[[], object]
 class BlockStore(Protocol):
     """A model's blocks, each as flat bytes that are merged, cast and quantized. Every rank has the same bytes."""
 
-    @property
-    def sizes(self) -> Sequence[int]: ...
+    sizes: Sequence[int]
 
     def read(self, index: int, into: Tensor) -> None:
         """Fill `into`, a uint8 tensor of `sizes[index]` on any device."""
