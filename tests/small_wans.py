@@ -28,7 +28,8 @@ def image_to_video():
     """Wan2.1: CLIP's features, and the picture's latents behind a mask of four channels."""
     parts = _shared()
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    clip = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(image_size=32, patch_size=8, **sizes)).eval()
+    config = transformers.CLIPVisionConfig(image_size=32, patch_size=8, projection_dim=8, **sizes)
+    clip = transformers.CLIPVisionModelWithProjection(config).eval()
     processor = transformers.CLIPImageProcessor(size={"height": 32, "width": 32}, do_center_crop=False)
     transformer = wan_transformer(in_channels=12, image_dim=16, added_kv_proj_dim=64)
     return diffusers.WanImageToVideoPipeline(

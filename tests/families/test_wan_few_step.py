@@ -2,12 +2,14 @@
 
 import logging
 import math
+import re
+import shutil
 
 import diffusers
 import pytest
 import torch
 from diffusers.models.transformers import transformer_wan
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import anyreel
 from anyreel.families.wan import few_step
@@ -123,6 +125,27 @@ def test_turbo_wan_runs_rcm_and_sla_with_its_projection(turbo, monkeypatch, step
     levels = [(1000 * sigma, sigma) for sigma in few_step.rcm(steps or 4, from_image=False).sigmas]
     expected = by_formula(turbo, monkeypatch, levels, channels_first, sla, "attn1.attn_impl.proj_l")
     assert relative_error(result.latents, expected) <= 1e-4
+
+
+def test_turbo_wan_is_read_under_fastvideos_names(turbo, tmp_path, caplog):
+    renames = {
+        r"attn1\.(to_|norm_)": r"\1",
+        r"to_out\.0": "to_out",
+        r"norm2": "self_attn_residual_norm.norm",
+        r"time_embedder": "time_embedder.mlp",
+        r"net\.0\.proj|linear_1": "fc_in",
+        r"net\.2|linear_2": "fc_out",
+        r"time_proj": "time_modulation.linear",
+    }
+    tensors = load_file(turbo / small_wans.WEIGHTS)
+    for ours, theirs in renames.items():
+        tensors = {re.sub(ours, theirs, name): tensor for name, tensor in tensors.items()}
+    assert {"blocks.1.to_out.bias", "condition_embedder.time_embedder.mlp.fc_in.weight"} <= tensors.keys()
+    folder = shutil.copytree(turbo, tmp_path / "model")
+    save_file(tensors, folder / small_wans.WEIGHTS)
+    results = [generate(model, num_inference_steps=1) for model in (turbo, folder)]
+    assert torch.equal(results[0].latents, results[1].latents)
+    assert not caplog.records
 
 
 def test_a_distilled_model_without_extra_tensors_stays_dense(tmp_path, monkeypatch):

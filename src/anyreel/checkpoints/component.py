@@ -17,6 +17,7 @@ from anyreel.checkpoints import trust
 from anyreel.checkpoints.edits import Edit
 from anyreel.checkpoints.files import WeightFile
 from anyreel.checkpoints.headers import StoredTensor, read_header, verify_pickle
+from anyreel.checkpoints.naming import Naming
 from anyreel.checkpoints.source import Source
 from anyreel.checkpoints.weights import Weights, choose_weights, has_weight_files
 from anyreel.errors import CheckpointError
@@ -123,7 +124,12 @@ class Component:
             return self.weights.tensors
         with ThreadPoolExecutor(max_workers=8) as pool:
             headers = pool.map(lambda file: read_header(self.source, *file), self.weight_files.items())
-            return {name: tensor for header in headers for name, tensor in header.items()}
+            tensors = {name: tensor for header in headers for name, tensor in header.items()}
+        # TurboWan's checkpoints have Diffusers' folders and configs around FastVideo's names.
+        if self.class_name == "WanTransformer3DModel" and "blocks.0.to_q.weight" in tensors:
+            naming = Naming(self.class_name, {})
+            return {str(naming.renamed(name)[0]): tensor for name, tensor in tensors.items()}
+        return tensors
 
     def verify(self) -> None:
         """Check that each file on this machine is whole."""

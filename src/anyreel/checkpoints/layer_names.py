@@ -71,8 +71,24 @@ _WAN_BLOCK: Table = {
     "self_attn.attn_op.local_attn.proj_l": "attn1.attn_impl.proj_l",
     "attn1.attn_op.local_attn.proj_l": "attn1.attn_impl.proj_l",
 }
+_FASTVIDEO_BLOCK: Table = {
+    **{name: f"attn1.{name}" for name in (*_QKV, "norm_q", "norm_k")},
+    "to_out": "attn1.to_out.0",
+    "attn2.to_out": "attn2.to_out.0",
+    "self_attn_residual_norm.norm": "norm2",
+    "ffn.fc_in": "ffn.net.0.proj",
+    "ffn.fc_out": "ffn.net.2",
+}
+_FASTVIDEO_EMBEDDERS: Table = {
+    **_inside("text_embedder", "text_embedder", {"fc_in": "linear_1", "fc_out": "linear_2"}),
+    **_inside("time_embedder.mlp", "time_embedder", {"fc_in": "linear_1", "fc_out": "linear_2"}),
+    **_inside("image_embedder.ff", "image_embedder.ff", {"fc_in": "net.0.proj", "fc_out": "net.2"}),
+    "time_modulation.linear": "time_proj",
+}
 _WAN: Table = {
-    **_inside("blocks.#", "blocks.#", _WAN_BLOCK),
+    **_inside("blocks.#", "blocks.#", {**_WAN_BLOCK, **_FASTVIDEO_BLOCK}),
+    **_inside("condition_embedder", "condition_embedder", _FASTVIDEO_EMBEDDERS),
+    "patch_embedding.proj": "patch_embedding",
     **_inside("vace_blocks.#", "vace_blocks.#", _WAN_BLOCK),
     **_embedder("time_embedding", "condition_embedder.time_embedder"),
     **_embedder("text_embedding", "condition_embedder.text_embedder"),
