@@ -279,6 +279,16 @@ def test_fingerprints_follow_what_is_merged(base, path):
     assert fingerprint(path) != first
 
 
+def test_a_lora_for_wans_other_task_leaves_only_the_input_layer_alone(base, path):
+    lora, deltas = random_lora(base.weights, only="blocks")
+    key, width = "diffusion_model.patch_embedding.diff", len(base.weights["patch_embedding.weight"])
+    adapters = base.resolve(write(path, lora | {key: torch.ones(width, 12, 1, 2, 2)}))
+    assert adapters.describe()[0]["unused_keys"] == [key]
+    assert_same(weights_of(adapters.apply(base.checkpoint.components[base.name])), added(base.weights, deltas))
+    with pytest.raises(CheckpointError, match="another size"):
+        base.resolve(write(path, lora | {key: torch.ones(2 * width, 4, 1, 2, 2)}))
+
+
 @pytest.fixture(scope="module")
 def two_experts(saved, tmp_path_factory):
     folder = shutil.copytree(saved("wan").folder, tmp_path_factory.mktemp("experts") / "wan")
@@ -316,6 +326,17 @@ def test_experts(spec, high, low, base, two_experts, tmp_path):
     for name, wanted in zip(EXPERTS, (high, low), strict=True):
         expected = added(base.weights, loras[wanted[0]][1], wanted[1]) if wanted else base.weights
         assert_same(weights_of(adapters.apply(two_experts.components[name])), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "word"),
+    [("wan_high_v2", "", "high"), ("WanLowRank64", "", "low"), ("low_poly", ":both", None), ("slow_flow", "", None)],
+)
+def test_a_name_that_may_mean_one_expert_is_pointed_out(name, option, word, base, two_experts, tmp_path):
+    path = write(tmp_path / f"{name}.safetensors", random_lora(base.weights, only="0.attn1.to_q")[0])
+    adapters = resolve_adapters([path + option], two_experts, EXPERTS)
+    assert list(adapters.describe()[0]["changed_tensors"]) == EXPERTS
+    assert [f"add ':{word}'" in warning for warning in adapters.warnings] == ([True] if word else [])
 
 
 def test_the_hub_sends_only_a_header_until_weights_are_read(base, path, tmp_path, monkeypatch):

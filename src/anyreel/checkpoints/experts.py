@@ -18,3 +18,10 @@ def expert_named(path: str) -> str | None:
         or re.search(rf"(?<![A-Za-z]){word.upper()}(?![A-Za-z])", stem)
     }
     return found.pop() if len(found) == 1 else None
+
+
+def expert_mentioned(path: str) -> str | None:
+    """The one of the two words that the file's own name has at all, even in passing."""
+    words = re.findall(r"[A-Z]?[a-z]+", posixpath.basename(path))
+    found = set(EXPERTS) & {word.lower() for word in words}
+    return found.pop() if len(found) == 1 else None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyreel.checkpoints import Checkpoint, Component, WeightFile
-from anyreel.checkpoints.experts import EXPERTS, expert_named
+from anyreel.checkpoints.experts import EXPERTS, expert_mentioned, expert_named
 from anyreel.checkpoints.files import find_files, several_files_error
 from anyreel.checkpoints.naming import summarise
 from anyreel.checkpoints.source import Progress, part_of
@@ -34,6 +34,7 @@ class Adapters:
     """Plain data, with no tensors. `Adapters()` is none."""
 
     items: tuple[Adapter, ...] = ()
+    doubts: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self.items)
@@ -59,7 +60,7 @@ class Adapters:
             f"nothing in the model and are not used: {summarise(item.unused)}"
             for item in self.items
             if item.unused
-        ]
+        ] + list(self.doubts)
 
     @property
     def download_bytes(self) -> int:
@@ -106,7 +107,7 @@ def resolve_adapters(
     """Find each LoRA and match it to the checkpoint, reading headers only. Of two experts, name the noisier first."""
     has_experts = len(denoiser_names) == len(EXPERTS) and "transformer_2" in denoiser_names
     experts = dict(zip(EXPERTS, denoiser_names, strict=True)) if has_experts else {}
-    items = []
+    items, doubts = [], []
     for spec in [parse_spec(text) for text in specs]:
         if spec.expert in EXPERTS and not experts:
             raise SettingsError(
@@ -116,7 +117,12 @@ def resolve_adapters(
         for file, expert in _choose_files(spec, has_experts, cache_dir):
             denoisers = [experts[expert]] if expert in experts else denoiser_names
             items.append(_match(file, spec.strength, checkpoint, denoisers, experts))
-    return Adapters(tuple(items))
+            if experts and expert is None and (word := expert_mentioned(file.path)):
+                doubts.append(
+                    f"The LoRA {file.name} changes both experts, though its name has '{word}' in it. If it is for "
+                    f"the {word}-noise one, add ':{word}'; if not, add ':{BOTH}'."
+                )
+    return Adapters(tuple(items), tuple(doubts))
 
 
 def _choose_files(

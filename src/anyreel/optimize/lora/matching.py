@@ -16,6 +16,8 @@ from anyreel.optimize.lora.merge import Changes
 from anyreel.optimize.lora.scaling import Scaling
 
 _WHOLE = "whole"
+# Wan's text and image models of one size differ in this layer's inputs, and share their LoRAs all the same.
+_WAN_INPUT = "patch_embedding.weight"
 
 
 @dataclass
@@ -60,6 +62,8 @@ class AdapterFile:
                     if any(map(naming.is_in_absent_block, names)):
                         problems.append(f"{name} is in a block that the model lacks")
                 elif (delta := fitted(change.delta, naming.shape(places))) is None:
+                    if places[0].name == _WAN_INPUT and change.delta.shape[0] == naming.shape(places)[0]:
+                        continue
                     shapes = (" × ".join(map(str, shape)) for shape in (change.delta.shape, naming.shape(places)))
                     problems.insert(0, "its {} is {} where the model's is {}".format(name, *shapes))
                 else:
