@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 import anyreel
+from anyreel.optimize.step_cache import cache_steps, take_skipped_steps
 from tests import small_models
 from tests.parity import relative_error, run_stock
 
@@ -59,6 +62,19 @@ def test_each_guidance_branch_extrapolates_its_own_output():
     older, last, guessed = (guidance for _, guidance in steps[skipped - 2 : skipped + 1])
     assert guessed.abs().mean() > 1e-3
     assert torch.cosine_similarity((guessed - last).flatten(), (last - older).flatten(), dim=0) > 0.999
+
+
+def test_steps_whose_timesteps_round_alike_are_not_taken_for_guidance_branches():
+    class Denoiser(torch.nn.Module):
+        def forward(self, hidden_states, timestep):
+            return (2 * hidden_states,)
+
+    denoiser, scheduler = Denoiser(), SimpleNamespace(timesteps=torch.tensor([9, 9, 8, 7, 6, 6, 5, 4]))
+    cache_steps(denoiser, 100, lambda: scheduler)
+    for step, timestep in enumerate(scheduler.timesteps):
+        scheduler.step_index, latents = step, torch.full((4,), 10.0 - step)
+        assert torch.equal(denoiser(latents, timestep)[0], 2 * latents)
+    assert take_skipped_steps(denoiser) == [2, 3, 4, 5, 6]
 
 
 def test_each_expert_computes_before_it_skips():

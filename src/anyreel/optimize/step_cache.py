@@ -126,10 +126,11 @@ class _StepCache(Hook):
 
     def _advance(self, run: _Run, scheduler: Any, latents: Tensor, timestep: float) -> None:
         """Move on to the next branch or step. A step's first branch decides for all, so that guidance stays true."""
-        if timestep == run.timestep:
+        index = getattr(scheduler, "step_index", None)
+        # Two steps can have one timestep, once it is rounded to a whole number or to bfloat16.
+        if timestep == run.timestep and index in (None, run.step):
             run.branch += 1
             return
-        index = getattr(scheduler, "step_index", None)
         run.step, run.timestep, run.branch = run.step + 1 if index is None else index, timestep, 0
         steps, previous, run.latents = len(run.timesteps), run.latents, latents.clone()
         run.skipping = False
