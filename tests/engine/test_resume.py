@@ -4,6 +4,7 @@ import logging
 import shutil
 import threading
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import anyreel
-from anyreel.engine import journal, saving
+from anyreel.engine import journal, plan, saving
 from anyreel.families.wan.stages import WanStages
 from tests import small_wans
 from tests.small_models import WAN_REQUEST
@@ -27,13 +28,19 @@ def saving_at_every_step(monkeypatch):
 
 
 def interrupt(generator, output, stage, done, **settings):
+    """The counts that `stage` had reported."""
+    counts = []
+
     def stop(progress):
-        if progress.stage == stage and progress.done >= done:
-            raise KeyboardInterrupt
+        if progress.stage == stage:
+            counts.append(progress.done)
+            if progress.done >= done:
+                raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         generator.generate(PROMPT, output=output, on_progress=stop, **settings)
     assert not output.exists()
+    return counts
 
 
 def resume(generator, output, **settings):
@@ -70,12 +77,14 @@ def test_resuming_after_any_step_gives_the_identical_result(wan, tmp_path, case)
     expected = generator.generate(PROMPT)
     if case == "step cache":
         assert expected.report["outcomes"]["skipped_steps"][0]
-    for done in range(1, settings["num_inference_steps"] * settings.get("num_outputs", 1)):
-        output = tmp_path / f"{done}.gif"
-        interrupt(generator, output, "denoise", done + 0.1 if case != "step cache" else done)
-        result, first = resume(generator, output)
-        assert first["denoise"] in (done, done + 1)
-        assert_same(result, expected)
+    # Each attempt does one more step, so the result has passed through every saved state.
+    output, steps = tmp_path / "fox.gif", settings["num_inference_steps"] * settings.get("num_outputs", 1)
+    for done in range(1, steps + 1):
+        counts = interrupt(generator, output, "denoise", done, resume=True)
+        assert counts[0] == done - 1
+    result, first = resume(generator, output)
+    assert "denoise" not in first
+    assert_same(result, expected)
     assert not list(tmp_path.glob("*.resume"))
 
 
@@ -90,6 +99,25 @@ def test_a_run_stopped_in_the_decoder_only_decodes_and_keeps_its_random_seed(wan
     assert f"Seed: {seed}" in caplog.text
     assert_same(result, anyreel.Generator(wan, seed=seed, **REQUEST).generate(PROMPT))
     assert list(tmp_path.iterdir()) == [output]
+
+
+def test_a_resumed_run_cuts_its_work_as_before_if_that_fits_and_warns_if_not(wan, tmp_path, monkeypatch):
+    generator, output = anyreel.Generator(wan, seed=3, **REQUEST), tmp_path / "fox.mp4"
+    plan_memory = plan.plan_memory
+
+    def with_less_memory(*args):
+        memory = plan_memory(*args)
+        return replace(memory, choices=tuple(choice for choice in memory.choices if choice.placement.chunked))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(plan, "plan_memory", with_less_memory)
+        interrupt(generator, output, "denoise", 4)
+    report = resume(generator, output)[0].report
+    assert (report["memory"]["placement"]["chunked_activations"], report["warnings"]) == (True, [])
+
+    interrupt(generator, output := tmp_path / "other.mp4", "denoise", 4)
+    monkeypatch.setattr(plan, "plan_memory", with_less_memory)
+    assert "in its chunking of activations, which may change" in resume(generator, output)[0].report["warnings"][0]
 
 
 def test_a_full_disk_loses_no_denoising(wan, tmp_path, monkeypatch):

@@ -101,7 +101,7 @@ def test_one_expert_is_resident_at_a_time_and_requests_share_no_state(folders, m
 
     def watched(*args):
         alive.add(model := transformer(*args))
-        most.append(len(alive))
+        most.append(sum(any(not x.is_meta and x.numel() for x in each.state_dict().values()) for each in alive))
         return model
 
     monkeypatch.setattr(WanParts, "transformer", watched)

@@ -15,6 +15,7 @@ import anyreel
 from anyreel.engine.journal import Journal, Record
 from anyreel.engine.plan import Plan, plain
 from anyreel.errors import ResumeError
+from anyreel.optimize.placement import Placement
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ def take_up(journal: Journal, plan: Plan, resume: bool) -> tuple[Plan, bytes | N
     if plan.sources["seed"] == "random":
         request = plan.request.model_copy(update={"seed": earlier.identity["seed"]})
         plan = replace(plan, job=replace(plan.job, request=request))
+    if state is not None:
+        plan = _cut_as_before(plan, earlier.rounding)
     record = _record(plan)
     _refuse_another_run(earlier.identity, record.identity, journal)
     logger.info("%s Going on from there.", earlier.summary(journal.output))
@@ -54,6 +57,20 @@ def take_up(journal: Journal, plan: Plan, resume: bool) -> tuple[Plan, bytes | N
         plan = replace(plan, warnings=(*plan.warnings, note))
     journal.begin(replace(record, seconds=earlier.seconds, reached=earlier.reached), state, None)
     return plan, state
+
+
+def _cut_as_before(plan: Plan, rounding: dict[str, Any]) -> Plan:
+    """Free memory differs from one start to the next, and the way in which work is cut up decides its last bits."""
+    choices = plan.memory.choices
+    for index, choice in enumerate(choices):
+        if choice.placement.decoding.exact and _cuts(choice.placement).items() <= rounding.items():
+            memory = replace(plan.memory, choices=choices[index:])
+            return replace(plan, job=replace(plan.job, placement=choice.placement), memory=memory)
+    return plan
+
+
+def _cuts(placement: Placement) -> dict[str, Any]:
+    return {"chunking of activations": placement.chunked, "decoding": placement.decoding.describe()}
 
 
 def _refuse_another_run(then: dict[str, Any], now: dict[str, Any], journal: Journal) -> None:
@@ -85,6 +102,9 @@ def _record(plan: Plan) -> Record:
         "device": plan.execution.device.name,
         "attention kernel": described["attention"].get("planned"),
         "compile": speedups.compile,
+        **_cuts(plan.job.placement),
+        # The image is encoded again.
+        "vae_dtype": None if plan.request.image is None else described["execution"]["vae_dtype"],
         "versions": [anyreel.__version__, version("torch"), version("diffusers")],
     }
     return Record(*json.loads(json.dumps([identity, rounding, described])))

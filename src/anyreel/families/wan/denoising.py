@@ -44,11 +44,9 @@ class Denoising:
     def run(self, conditions: Conditions, preview: Preview | None) -> None:
         self._previewer = preview
         while not self.is_done:
-            self.finished.append(conditions.pinned(self._one_output(conditions)).cpu())
-            reached = "decoding" if self.is_done else f"the end of output {len(self.finished)}"
-            self.monitor.save_state(self._snapshot, reached, now=self.is_done)
+            self._one_output(conditions)
 
-    def _one_output(self, conditions: Conditions) -> Tensor:
+    def _one_output(self, conditions: Conditions) -> None:
         assert self.request.seed is not None
         # Schedulers use float64 and linear algebra freely, which the smaller backends lack.
         home = self.device.torch_device if self.device.supports.float64 else torch.device("cpu")
@@ -60,7 +58,6 @@ class Denoising:
         for name in self.variant.experts:
             if self._expert(sampling) == name:
                 self._one_expert(name, sampling, conditions)
-        return sampling.latents
 
     def _expert(self, sampling: Sampling) -> str | None:
         if sampling.step == sampling.steps:
@@ -82,20 +79,28 @@ class Denoising:
             return self._snapshot() | {"loop": loop | {"sampling": sampling.snapshot()}}
 
         self._advance(sampling, sampling.step)
-        while self._expert(sampling) == name:
+        # A step is saved before it is told of, because telling is where a run is cancelled.
+        while True:
             velocities = self._predict(transformer, sampling, conditions, branches=2 if scale > 1 else 1)
             velocity = velocities[1] + scale * (velocities[0] - velocities[1]) if scale > 1 else velocities[0]
             preview = self._preview(sampling, velocity)
             sampling.advance(velocity)
             self.monitor.check_finite(sampling.latents, f"the latents after step {sampling.step} of {sampling.steps}")
-            if self._expert(sampling) == name:
-                self.monitor.save_state(snapshot, self._reached(sampling))
+            if self._expert(sampling) != name:
+                break
+            self.monitor.save_state(snapshot, self._reached(sampling))
             self._advance(sampling, sampling.step, preview)
         self.outcomes.note(len(self.finished), name, transformer)
         passes.restore(transformer, {})
         if self._expert(sampling) is not None:
             between_experts = {"loop": {"sampling": sampling.snapshot()}}
             self.monitor.save_state(lambda: self._snapshot() | between_experts, self._reached(sampling))
+            self._advance(sampling, sampling.step, preview)
+        else:
+            self.finished.append(conditions.pinned(sampling.latents).cpu())
+            reached = "decoding" if self.is_done else f"the end of output {len(self.finished)}"
+            self.monitor.save_state(self._snapshot, reached, now=self.is_done)
+            self._advance(sampling, 0, preview)
 
     def _predict(self, transformer: Any, sampling: Sampling, conditions: Conditions, branches: int) -> list[Tensor]:
         latents, timestep = conditions.inputs(sampling.latents, sampling.timestep, transformer.config.patch_size)
