@@ -67,10 +67,18 @@ class Stubborn(Exception):
         super().__init__(f"{first} {second}")
 
 
+def in_our_words(cause):
+    error = anyreel.GenerationError(f"The pipeline failed: {cause}")
+    error.__cause__ = cause
+    return error
+
+
 @pytest.mark.parametrize(
     ("make", "kind", "message", "kept"),
     [
         (lambda: anyreel.CheckpointError("It is damaged."), anyreel.CheckpointError, "^It is damaged.$", True),
+        (lambda: anyreel.GenerationError("It is black."), anyreel.GenerationError, "black", True),
+        (lambda: in_our_words(RuntimeError("illegal memory access")), anyreel.GenerationError, "illegal", False),
         (lambda: KeyError("gate"), KeyError, "gate", False),
         (lambda: Stubborn("cannot", "be rebuilt"), anyreel.GenerationError, "Stubborn: cannot be rebuilt", False),
         (lambda: ValueError(threading.Lock()), anyreel.GenerationError, "ValueError: <unlocked", False),

@@ -69,7 +69,8 @@ class Failed:
         if isinstance(error, Exception):
             with suppress(Exception):
                 packed = pack(error)
-        deliberate = isinstance(error, AnyreelError | GenerationError)
+        # A GenerationError may only put another's into words, such as a fault that leaves a GPU unusable.
+        deliberate = isinstance(error, AnyreelError) or (isinstance(error, GenerationError) and not error.__cause__)
         return cls(packed, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)), deliberate)
 
     def rebuild(self, worker: str) -> Exception:
