@@ -67,6 +67,9 @@ class Hardware:
     """The ranks in order. Every rank follows one plan, so each size here is that of the rank with the least."""
 
     ranks: tuple[RankHardware, ...]
+    in_workers: bool = (
+        False  # The ranks are other processes than the one that plans, which must leave their devices be.
+    )
 
     @classmethod
     def of(cls, devices: Device | Sequence[Device], neighbours: int | None = None) -> Self:

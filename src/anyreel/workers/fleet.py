@@ -1,10 +1,8 @@
 """All of a Generator's replicas: chooses their executor, knows their hardware, and gives each request a free one."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from anyreel.engine.caller import Caller, Outcome
@@ -13,8 +11,10 @@ from anyreel.engine.hardware import Hardware
 from anyreel.engine.plan import Plan
 from anyreel.engine.result import Result
 from anyreel.engine.runner import Runner
+from anyreel.errors import CancelledError
 from anyreel.families.base import Execution, Family
 from anyreel.settings import EngineSettings
+from anyreel.workers import survey
 from anyreel.workers.choice import Choice
 from anyreel.workers.executor import Executor, InlineExecutor
 from anyreel.workers.local import LocalSite
@@ -24,12 +24,14 @@ from anyreel.workers.supervised import SupervisedExecutor
 from anyreel.workers.torchrun import LaunchedExecutor
 
 T = TypeVar("T")
+_POLL_SECONDS = 0.05
 
 
 class Fleet:
     """Safe to use from any thread."""
 
     def __init__(self, choice: Choice, settings: EngineSettings, family: Family, execution: Execution) -> None:
+        self._device = choice.device
         self._site: Site | None = None
         self._hardware: Hardware | None = None
         self.executors: list[Executor]
@@ -41,7 +43,7 @@ class Fleet:
         else:
             if choice.executor == "processes":
                 self._site = site = LocalSite(settings)
-                self._hardware = _least(site.hardware())
+                self._hardware = survey.to_plan_for(site.hardware())
             else:
                 from anyreel.workers.ray_site import RaySite
 
@@ -55,23 +57,31 @@ class Fleet:
 
     def hardware(self, cancelled: Callable[[], bool] = lambda: False) -> Hardware:
         """That of the replica with the least memory, measured once. Only on Ray does that need the workers."""
-        with self._measuring:
+        closed = self._watch_for_close()
+        # The thread that measures may wait for minutes, for room on a cluster.
+        while not self._measuring.acquire(timeout=_POLL_SECONDS):
+            if closed() or cancelled():
+                raise CancelledError("Cancelled while the workers were starting.")
+        try:
             if self._hardware is None:
                 found = self._on_all(
-                    lambda executor, stop: cast(SupervisedExecutor, executor).hardware(stop), cancelled
+                    lambda executor, stop: cast(SupervisedExecutor, executor).hardware(stop),
+                    lambda: closed() or cancelled(),
                 )
-                neighbours = Counter(rank.host for ranks in found for rank in ranks)
-                shares = [
-                    tuple(replace(rank.shared_by(neighbours[rank.host]), threads=rank.threads) for rank in ranks)
-                    for ranks in found
-                ]
-                self._hardware = _least([Hardware(ranks) for ranks in shares])
+                self._hardware = survey.to_plan_for(survey.on_cluster(found, self._device))
             return self._hardware
+        finally:
+            self._measuring.release()
 
     def together(self, generate: Callable[[], Result]) -> Result:
         """Call `generate`, which carries out one request. Under torchrun, rank 0 alone does, for all."""
         first = self.executors[0]
         return first.together(generate) if isinstance(first, LaunchedExecutor) else generate()
+
+    def shared(self, value: T) -> T:
+        """Under torchrun, rank 0's value, for a decision that all ranks must make alike."""
+        first = self.executors[0]
+        return cast(T, first.broadcast(value)) if isinstance(first, LaunchedExecutor) else value
 
     def admit(self) -> Run:
         """What carries out one request, on the first replica that is free. From now on, `close` cancels it."""
@@ -87,6 +97,10 @@ class Fleet:
                         executor.close()
 
         return run
+
+    def prefer(self, replica: int) -> None:
+        """This thread's requests go to that replica whenever it is free."""
+        self._replicas.prefer(self.executors[replica])
 
     def call(self, function: Callable[[], T]) -> list[T]:
         found = self._on_all(lambda executor, stop: executor.call(function, stop), lambda: False)
@@ -140,7 +154,3 @@ class _AlsoCancelled:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._caller, name)
-
-
-def _least(replicas: list[Hardware]) -> Hardware:
-    return min(replicas, key=lambda hardware: hardware.available)

@@ -19,6 +19,11 @@ class Replicas(Generic[T]):
         self._line: deque[object] = deque()
         self._holders: set[int] = set()
         self._changed = threading.Condition()
+        self._preferred = threading.local()
+
+    def prefer(self, member: T) -> None:
+        """From now on this thread gets that one, whenever it is free."""
+        self._preferred.member = member
 
     def held_here(self) -> bool:
         """Whether this thread has a replica or is in line for one, and so would wait for itself."""
@@ -47,6 +52,7 @@ class Replicas(Generic[T]):
                     if cancelled():
                         raise CancelledError("Cancelled while waiting for its turn.")
                     self._changed.wait(_POLL_SECONDS)
+                self._free.sort(key=lambda member: member is getattr(self._preferred, "member", None))
                 taken, self._free[-count:] = self._free[-count:], []
                 self._line.popleft()
                 self._changed.notify_all()
