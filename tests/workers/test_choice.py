@@ -1,6 +1,7 @@
 """Which executor and which devices the settings lead to. Accelerators are simulated."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -8,8 +9,10 @@ import torch
 
 import anyreel
 from anyreel.config import Given
+from anyreel.engine.hardware import RankHardware
+from anyreel.platforms import resolve_device
 from anyreel.settings import EngineSettings
-from anyreel.workers import local
+from anyreel.workers import local, survey
 from anyreel.workers.choice import choose
 from tests.parity import assert_parity
 from tests.platforms.simulation import Machine
@@ -24,7 +27,9 @@ def chosen(**settings):
 
 @pytest.fixture
 def four_gpus(monkeypatch, tmp_path):
-    Machine(monkeypatch, tmp_path).install("cuda", [Card(name="NVIDIA H100") for _ in range(4)])
+    machine = Machine(monkeypatch, tmp_path)
+    machine.install("cuda", [Card(name="NVIDIA H100") for _ in range(4)])
+    return machine
 
 
 @pytest.fixture
@@ -58,6 +63,27 @@ def test_one_worker_stays_in_this_process(settings, executor):
 )
 def test_each_worker_gets_its_device(four_gpus, settings, devices):
     assert [list(map(str, replica)) for replica in local.LocalSite(EngineSettings(**settings)).devices] == devices
+
+
+def test_room_is_left_for_the_collectives_buffers(four_gpus, wan):
+    def planned_for(**settings):
+        return anyreel.Generator(wan, **settings)._fleet.hardware()
+
+    inline, replicas, workers = planned_for(), planned_for(replicas=2), planned_for(workers=2)
+    assert inline.available == replicas.available == workers.available + survey.COLLECTIVE_BYTES
+    assert [hardware.in_workers for hardware in (inline, replicas, workers)] == [False, True, True]
+
+
+def test_a_clusters_ranks_see_one_gpu_each_and_are_taken_to_be_linked_as_this_machine_is(four_gpus):
+    own = resolve_device("cuda")
+    alone = RankHardware.of(own)
+    found = [[replace(alone, host=host) for host in "aabb"]]
+    assert not survey.on_cluster(found, own)[0].fully_linked
+    four_gpus.nvml._links = [four_gpus.cards]
+    (hardware,) = survey.on_cluster(found, own)
+    assert hardware.fully_linked
+    assert (hardware.available, hardware.host_total) == (alone.available, alone.host_total // 2)
+    assert not survey.on_cluster([[replace(alone, name="NVIDIA L40")] * 2], own)[0].fully_linked
 
 
 def test_workers_divide_the_cpu_quota(monkeypatch):
@@ -100,10 +126,11 @@ def test_under_torchrun_rank_0_decides_and_writes(wan, expected, tmp_path):
     assert_parity(
         SimpleNamespace(latents=made["latents"], frames=made["frames"].numpy()), expected.latents, expected.frames
     )
-    shared = {"exists": "OutputError", "cancelled": "CancelledError", "exit code": 0}
+    shared = {"exists": "OutputError", "cancelled": "CancelledError", "exit codes": [0, 0]}
     assert seen["ranks"] == [shared | {"saved": ["fox.mp4"]}, shared | {"saved": []}]
-    assert seen["printed"].splitlines() == [str(tmp_path / "kite.gif")]
-    assert json.loads((tmp_path / "run.json").read_text())["settings"]["workers"] == {
-        "value": 2,
-        "source": "WORLD_SIZE",
-    }
+    kite, sea = json.loads((tmp_path / "run.json").read_text())["runs"]
+    assert (kite["status"], sea["status"]) == ("skipped", "done")
+    assert seen["printed"].splitlines() == [*kite["paths"], *kite["paths"], *sea["paths"]]
+    assert sea["report"]["settings"]["workers"] == {"value": 2, "source": "WORLD_SIZE"}
+    assert not any((tmp_path / "elsewhere").glob("*.gif"))
+    assert (tmp_path / "faults.txt").read_text().split() == ["ZeroDivisionError", "WorkerError"]

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 def run_batch(generator: Generator, prompts: list[Prompt], arguments: argparse.Namespace, report: ReportFile) -> int:
     # Every prompt is planned first, so that a mistake stops the batch before it starts and not an hour in.
     files = {prompt: _files(generator, prompt, arguments) for prompt in prompts}
+    files = generator._fleet.shared(files)  # Under torchrun, another machine may not see the finished ones.
     earlier = {tuple(run.get("paths", ())): run.get("report") for run in report.earlier.get("runs", ())}
     stop = threading.Event()
 

@@ -4,6 +4,7 @@ Rank 0's request counts, so that all share one random seed, and rank 0 alone get
 """
 
 import atexit
+import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from anyreel.engine.hardware import Hardware, RankHardware
 from anyreel.engine.plan import Plan
 from anyreel.engine.result import Result
 from anyreel.engine.runner import Runner
-from anyreel.errors import CancelledError, SettingsError
+from anyreel.errors import CancelledError, SettingsError, WorkerError
 from anyreel.families.base import Execution, Family
 from anyreel.parallel import Team
 from anyreel.platforms import Device, device_for_rank, resolve_device
@@ -31,6 +32,8 @@ from anyreel.workers.messages import Failed, pack, unpack
 from anyreel.workers.relay import RankCaller, Relay
 
 T = TypeVar("T")
+# Set once a run has failed here. The other ranks may be anywhere in it, and would take any message for a part of it.
+_out_of_step = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,6 @@ class LaunchedExecutor(Executor):
         self._device = execution.device
         self._team = _join(launch, self._device)
         self._runner = Runner(family, execution, self._team)
-        self._in_step = True  # Whether the other ranks are waiting for an order.
         found: list[RankHardware] = self._gather(RankHardware.of(self._device))
         neighbours = Counter(rank.host for rank in found)
         self.hardware = Hardware(tuple(rank.shared_by(neighbours[rank.host]) for rank in found))
@@ -94,28 +96,20 @@ class LaunchedExecutor(Executor):
         """`generate` on rank 0, which calls `run`. The others take part, and learn how it ended."""
         if self._team.rank != 0:
             return self._follow()
-        self._in_step = True
         try:
             result = generate()
         except Exception as error:
-            if self._in_step:
-                self._broadcast(Failed.of(error))
+            if not _out_of_step.is_set():
+                self.broadcast(Failed.of(error))
             raise
-        self._broadcast(result.report)
+        self.broadcast(result.report)
         return result
 
     def run(self, plan: Plan, caller: Caller, saved: bytes | None) -> Outcome:
-        self._broadcast((plan, saved))
+        self.broadcast((plan, saved))
         relay = Relay(caller)
-        self._in_step = False
         with relay:
-            try:
-                outcome = self._runner.run(plan, RankCaller(relay.take, relay.cancelled), saved)
-            except CancelledError:
-                self._in_step = True
-                raise
-            self._in_step = True
-        return outcome
+            return self._take_part(plan, RankCaller(relay.take, relay.cancelled), saved)
 
     def call(self, function: Callable[[], T], cancelled: Callable[[], bool]) -> list[T]:
         return self._gather(function())
@@ -123,31 +117,48 @@ class LaunchedExecutor(Executor):
     def close(self) -> None:
         self._runner.close()
 
+    def broadcast(self, value: object) -> Any:
+        """Rank 0's value."""
+        _require_in_step()
+        values = [pack(value, Device)]
+        with self._device.activated():
+            dist.broadcast_object_list(values, src=0)
+        return unpack(values[0], self._device)
+
+    def _take_part(self, plan: Plan, caller: Caller, saved: bytes | None) -> Outcome:
+        try:
+            return self._runner.run(plan, caller, saved)
+        except BaseException as error:
+            if not isinstance(error, CancelledError):  # Which all ranks raise at one point.
+                _out_of_step.set()
+            raise
+
     def _follow(self) -> Result:
         latents = None
-        while isinstance(order := self._broadcast(None), tuple):
+        while isinstance(order := self.broadcast(None), tuple):
             try:
-                latents = self._runner.run(order[0], RankCaller(lambda call: None, lambda: False), order[1]).latents
+                latents = self._take_part(order[0], RankCaller(lambda call: None, lambda: False), order[1]).latents
             except CancelledError:
                 continue  # Rank 0 says why.
         if isinstance(order, Failed):
             raise order.rebuild("rank 0")
         return _Elsewhere(np.zeros((0, 0, 0, 0, 3), np.uint8), latents, order)
 
-    def _broadcast(self, value: object) -> Any:
-        values = [pack(value, Device)]
-        with self._device.activated():
-            dist.broadcast_object_list(values, src=0)
-        return unpack(values[0], self._device)
-
     def _gather(self, value: object) -> list[Any]:
+        _require_in_step()
         values: list[Any] = [None] * self._team.size
         with self._device.activated():
             dist.all_gather_object(values, pack(value))
         return [unpack(packed) for packed in values]
 
 
+def _require_in_step() -> None:
+    if _out_of_step.is_set():
+        raise WorkerError("An earlier request failed midway, and left the launcher's ranks apart. Launch them again.")
+
+
 def _join(launch: Launch, device: Device) -> Team:
+    _require_in_step()
     rendezvous.require_distributed()
     device.activate()
     if dist.is_initialized():  # The script's own group, or an earlier Generator's.
@@ -162,5 +173,6 @@ def _join(launch: Launch, device: Device) -> Team:
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    # NCCL would wait for exchanges that will never end, and the launcher for this process.
+    if dist.is_initialized() and not _out_of_step.is_set():
         dist.destroy_process_group()

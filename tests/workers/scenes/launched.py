@@ -1,6 +1,7 @@
 """A script under torchrun. Every rank makes the same calls, and rank 0 prints what all of them saw."""
 
 import json
+import os
 import sys
 import threading
 from pathlib import Path
@@ -30,9 +31,25 @@ for name, options in {
         seen[name] = type(error).__name__
 
 flags = [f"--{name}={value}" for name, value in request.items()]
-seen["exit code"] = main(
-    ["generate", "a kite", "--model", model, "--device=cpu", *flags, "-o", "kite.gif", "--report", "run.json"]
-)
+flags += ["--model", model, "--device=cpu", "--prompt-file", "prompts.txt", "-o", "clip.gif", "--report", "run.json"]
+if rank == 1:  # As on another machine, which does not see the files that are finished.
+    Path("elsewhere").mkdir()
+    os.chdir("elsewhere")
+for prompts in ("a kite", "a kite\nthe sea"):
+    Path("prompts.txt").write_text(prompts)
+    seen.setdefault("exit codes", []).append(main(["generate", *flags]))
 everyone = generator.on_workers(lambda: seen)
 if rank == 0:
     Path("seen.json").write_text(json.dumps(everyone))
+
+# Rank 0 fails alone, and tries again. Rank 1 waits in the first request until rank 0 has gone.
+faults = []
+if rank == 0:
+    torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: 1 / 0)
+for _ in range(2):
+    try:
+        generator.generate("a fox")
+    except Exception as error:
+        faults.append(type(error).__name__)
+if rank == 0:
+    Path("faults.txt").write_text(" ".join(faults))
