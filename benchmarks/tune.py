@@ -1,6 +1,7 @@
 """Tunes the demo model and holds the result to prompts that the tuner never saw; then a stricter bound, and DDPM.
 
-Exits 1 if a bound did not hold or the stricter config is less exact. A missed speed target is printed.
+Exits 1 if a bound did not hold, the stricter config is less exact, or DDPM's tuning came to no verdict. A missed speed
+target is printed.
 """
 
 import argparse
@@ -81,7 +82,7 @@ def _ddpm(options: argparse.Namespace, folder: Path) -> bool:
         findings = _tune(settings, config, options.bounds[0], options.ddpm_budget)
     except UnsupportedError as error:  # Its sampler adds noise at every step, so there may well be nothing to find.
         print(f"\nTuned {_DDPM}: {error}")
-        return True
+        return str(error).startswith("Nothing beats") and "time budget" not in str(error)
     exact, tuned = _take_turns(settings, [config], [None] * options.ddpm_seeds)
     print(f"\nOn {options.ddpm_seeds} seeds that the tuner never saw:")
     return _show(findings, tuned, exact, None)
