@@ -92,6 +92,7 @@ def _record(plan: Plan) -> Record:
     identity = {name: _comparable(value) for name, value in plan.request if name != "fps"} | {
         "weights": plan.weights,
         "lora": plan.job.adapters.fingerprint,
+        "kind of device": plan.execution.device.platform.name,  # The state's tensors lie on one.
         "dtype": described["execution"]["dtype"],
         "attention": {key: described["attention"][key] for key in ("method", "options", "precision")},
         "quantize": speedups.quantize,
