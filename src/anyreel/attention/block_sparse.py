@@ -53,14 +53,15 @@ class BlockSparse(Method):
         """One head's [blocks, blocks]. Missing tokens of the last group, and masked keys, count as zeros."""
         tokens, head_dim = q.shape
         dtype, padding, groups = product_dtype(q), -tokens % self.block, self.block // self.stride
-        # With a group's queries reversed, the sum along the anti-diagonal is one long dot product.
-        q = pad(q.to(dtype) * (scale / self.stride), (0, 0, 0, padding))
-        q = q.reshape(-1, self.stride, head_dim).flip(1).flatten(1)
-        k = pad(k.to(dtype) * visible[:, None], (0, 0, 0, padding)).reshape(q.shape)
+        keys = k.new_zeros(tokens + padding, head_dim, dtype=dtype)  # the only whole copy that is made
+        keys[:tokens].copy_(k).masked_fill_(~visible[:, None], 0)
+        keys = keys.view(-1, self.stride * head_dim)
         hidden = ~pad(visible, (0, padding)).reshape(-1, self.stride).any(1)
-        sums = []
-        for part in slices(-(-tokens // self.stride), len(k), q.device, product=True):
-            logits = (q[part] @ k.T).float().masked_fill_(hidden, -math.inf)
-            sums.append(probabilities(logits).unflatten(1, (-1, groups)).sum(-1))
-        rows = torch.cat(sums)
-        return pad(rows, (0, 0, 0, len(q) - len(rows))).view(-1, groups, rows.shape[1]).sum(1)
+        rows = keys.new_zeros(len(keys), len(keys) // groups, dtype=torch.float32)
+        for part in slices(-(-tokens // self.stride), len(keys), q.device, product=True):
+            some = q[part.start * self.stride : part.stop * self.stride].to(dtype) * (scale / self.stride)
+            # With a group's queries reversed, the sum along the anti-diagonal is one long dot product.
+            some = pad(some, (0, 0, 0, -len(some) % self.stride)).reshape(-1, self.stride, head_dim).flip(1).flatten(1)
+            logits = (some @ keys.T).float().masked_fill_(hidden, -math.inf)
+            rows[part] = probabilities(logits).unflatten(1, (-1, groups)).sum(-1)
+        return rows.view(-1, groups, rows.shape[1]).sum(1)
