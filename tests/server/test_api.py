@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import subprocess
 import sys
 
@@ -10,9 +11,10 @@ import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from anyreel import AnyreelError, Generator, SettingsError
+from anyreel import AnyreelError, Generator, Progress, SettingsError
 from anyreel.media import read_metadata
 from anyreel.server import pictures
+from anyreel.server.activity import Activity
 from anyreel.server.bodies import VideoBody
 from anyreel.server.privacy import Censor
 from anyreel.server.translation import nearest
@@ -107,6 +109,9 @@ def test_bad_forms_and_routes_are_refused(shared):
     post = shared.client.post
     refusal(post("/v1/videos", data={"prompt": "a"}), 415, "unsupported_media_type")
     refusal(post("/v1/videos", content=b"a", headers={"content-type": "multipart/form-data"}), 400, "invalid_request")
+    part = b'--x\r\nContent-Disposition: form-data; name="%b"\r\n\r\n1'
+    cut, form = part % b"prompt" + b"\r\n" + part % b"seed", {"content-type": "multipart/form-data; boundary=x"}
+    assert "cut short" in refusal(post("/v1/videos", content=cut, headers=form), 400, "invalid_request")
     for names in (["seed", "seed"], ["seed", "seed[a]"], ["seed", "seed[]"], ["a[b][c]"]):
         refusal(post("/v1/videos", files=[(name, (None, "1")) for name in names]), 400, "invalid_value")
     refusal(post("/v1/videos/video_1/remix"), 404, "unknown_route")
@@ -193,6 +198,15 @@ def test_a_running_job_shows_progress_and_a_waiting_one_its_place(served):
     assert places == [("queued", 1), ("queued", 2)]
 
 
+def test_progress_and_time_go_evenly_where_outputs_are_made_one_by_one():
+    activity, percents = Activity(None), []
+    for stage, done, remaining in (("denoise", 1, 900), ("decode", 1, 2), ("denoise", 2, 600), ("decode", 2, 1)):
+        activity.advance(Progress(stage, done, 4, 1.0, remaining))
+        percents.append(activity.percent)
+    assert percents == [22, 24, 47, 49]
+    assert activity.remaining_seconds > 2
+
+
 def test_images_come_as_base64_in_each_format_or_as_urls(shared):
     images = official(shared).images
     for format_ in ("png", "jpeg", "webp"):
@@ -265,6 +279,17 @@ def test_default_loras_go_by_their_file_names_and_a_request_can_drop_them(serve,
     for chosen in (None, [], ["ink:1"]):
         served.finished(served.submit(lora=chosen))
     assert [run["lora"] for run in served.generator.runs] == [[f"{lora}:0.5"], [], [f"{lora}:1.0"]]
+
+
+def test_a_tuned_config_warns_only_of_a_real_difference_and_tells_no_path(serve, wan_from_image, tmp_path):
+    lora, config = str(wan_from_image.with_name("ink.safetensors")), tmp_path / "tuned.yaml"
+    settings = {"model": str(wan_from_image), "device": "cpu"}
+    note = {"model": settings["model"], "hardware": Generator(**settings)._execution.device.name, "weights": [lora]}
+    config.write_text(json.dumps(settings | {"lora": lora, "measured_on": note}))
+    served = serve(config=config)
+    assert [served.post(lora=chosen).json()["warnings"] for chosen in (None, ["ink:1"])] == [[], []]
+    (warning,) = served.post(lora=["ink:2"]).json()["warnings"]
+    assert "<path> was tuned for ti2v with ink, not ti2v with ink:2.0" in warning
 
 
 def test_a_lora_that_does_not_fit_stops_the_start(serve, wan_from_image):

@@ -1,8 +1,10 @@
 """Who may ask, and for how much."""
 
+import errno
 import http.client
 import json
 import socket
+import tempfile
 from urllib.parse import urlsplit
 
 import httpx2
@@ -88,6 +90,15 @@ def test_the_official_client_hears_why_an_upload_is_too_large(shared, size, what
     client = openai.OpenAI(base_url=f"{shared.url}/v1", api_key="unused")
     with pytest.raises(openai.APIStatusError, match=f"413.*The {what} is larger"):
         client.videos.create(prompt="a", input_reference=bytes(size))
+
+
+def test_an_upload_with_no_room_for_its_temporary_file_is_refused(shared, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tempfile.SpooledTemporaryFile, "rollover", full)
+    reply = shared.client.post("/v1/videos", files={"input_reference": bytes(2**20 + 1)})
+    assert "No space left" in refusal(reply, 507, "storage_error")
 
 
 @pytest.fixture

@@ -66,7 +66,7 @@ def press(page, name):
 def test_a_video_is_made_watched_saved_and_reused_by_keyboard_behind_a_key(serve, visit):
     served = serve(api_key="sesame")
     served.generator.gate.clear()
-    page, prompt = visit(served), '<img src=x onerror="document.title=1"> red'
+    page, prompt = visit(served), '<img src=x onerror="document.title=1">\nred'
     for key in ("wrong", "sesame"):
         expect(page.get_by_label("API key")).to_be_focused()
         page.keyboard.type(f"{key}\n")
@@ -92,6 +92,7 @@ def test_a_video_is_made_watched_saved_and_reused_by_keyboard_behind_a_key(serve
     served.generator.gate.set()
     expect(card.locator("img")).to_have_js_property("naturalWidth", 176)
     (job,) = served.jobs()
+    assert job["prompt"] == prompt
     assert (job["size"], job["num_frames"], job["settings"]["seed"]) == ("176x96", 17, 2**63 - 1)
 
     press(page, "Play")

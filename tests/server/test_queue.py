@@ -18,7 +18,7 @@ from anyreel import AnyreelError, CheckpointError, GenerationError, ResumeError,
 from anyreel.checkpoints import open_checkpoint
 from anyreel.server.store import Store
 from benchmarks.server_process import wait_for
-from tests.server.harness import TINY, Served, refusal
+from tests.server.harness import TINY, Scripted, Served, refusal
 
 IMAGES = "/v1/images/generations"
 
@@ -66,6 +66,25 @@ def test_a_crash_costs_one_attempt_and_workers_that_cannot_start_cost_none(serve
     assert served.generator.runs[0] == served.generator.runs[1]
 
 
+def test_a_worker_that_dies_while_idle_is_warmed_up_again_before_it_gets_a_job(serve):
+    pids = [1]
+
+    def with_a_worker(generator):
+        generator._fleet.executors[0].pids = pids.copy
+
+    served = serve(prepare=with_a_worker)
+    wait_for(lambda: served.client.get("/ready").is_success)
+    served.generator.warm_up_gate.clear()
+    pids.clear()
+    job_id = served.submit()
+    wait_for(lambda: served.generator.warm_ups == 2 or served.generator.runs)
+    refusal(served.client.get("/ready"), 503, "not_ready")
+    assert served.job(job_id)["status"] == "queued"
+    pids.append(2)
+    served.generator.warm_up_gate.set()
+    assert served.finished(job_id)["attempts"] == 1
+
+
 def test_a_job_that_keeps_killing_the_worker_fails_and_the_next_runs(served):
     served.generator.errors.extend([WorkerError("died")] * 3)
     killer, next_one = served.submit(), served.submit()
@@ -99,6 +118,26 @@ def test_replicas_share_the_queue(serve):
     served.generator.gate.set()
     assert [served.finished(job_id)["attempts"] for job_id in ids] == [1, 1, 1]
     assert len(served.generator.runs) == 3
+
+
+def test_a_broken_replica_costs_one_attempt_and_the_other_runs_the_rest(serve):
+    broken = []
+
+    class FirstToRunBreaks(Scripted):
+        def generate(self, **run):
+            with self._fleet._replicas.one(run["cancel"].is_set) as replica:
+                if "output" in run and not broken:
+                    broken.append(replica)
+                if replica in broken:
+                    raise WorkerError("died")
+                return super().generate(**run)
+
+    served = serve(kind=FirstToRunBreaks, settings={"replicas": 2}, max_attempts=2)
+    wait_for(lambda: served.service.supervisor.ready_replicas == 2)
+    for attempts in (2, 1, 1):
+        job = served.finished(served.submit())
+        assert (job["status"], job["attempts"]) == ("completed", attempts)
+    assert served.service.supervisor.ready_replicas == 1
 
 
 def test_deleting_cancels_and_leaves_nothing(served):
@@ -194,6 +233,10 @@ def test_the_oldest_results_go_when_they_take_too_much_but_never_the_newest(serv
         set_in_database(served, f"stored_bytes = {size}")
         served.service.queue.expire()
         assert [job["id"] for job in served.jobs()] == kept
+    served.generator.errors += [GenerationError("NaN.")] * 2
+    failed = [served.finished(served.submit())["id"] for _ in range(2)]
+    served.service.queue.expire()
+    assert [job["id"] for job in served.jobs()] == [failed[1], ids[3]]
 
 
 def test_a_second_server_and_a_newer_or_damaged_store_are_refused(served, tmp_path):

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from anyreel.engine.progress import Progress
     from anyreel.media.frames import Pixels
 
-# The part of the bar that each stage fills. 100 is for a finished job.
-_SPANS = {"denoise": (0, 90), "decode": (90, 99)}
+# The percent that each stage adds, since they take turns where outputs are made one by one. 100 is for a finished job.
+_WEIGHTS = {"denoise": 90, "decode": 9}
 
 
 class Activity:
@@ -26,16 +26,18 @@ class Activity:
         #: How long the work after denoising should take, going by earlier jobs.
         self.expected_ending_seconds = 0.0
         self._expected_at: float | None = None
+        self._shares: dict[str, float] = {}
 
     def advance(self, progress: "Progress") -> None:
         self.stage = progress.stage
         if progress.preview is not None:
             self.preview = progress.preview
-        if progress.stage not in _SPANS:
+        if progress.stage not in _WEIGHTS:
             return
-        start, end = _SPANS[progress.stage]
-        self.percent = max(self.percent, int(start + (end - start) * progress.done / max(progress.total, 1)))
-        if progress.remaining_seconds is not None:
+        self._shares[progress.stage] = progress.done / max(progress.total, 1)
+        self.percent = max(self.percent, int(sum(_WEIGHTS[stage] * share for stage, share in self._shares.items())))
+        between_outputs = progress.stage == "decode" and self._shares.get("denoise", 1) < 1
+        if progress.remaining_seconds is not None and not between_outputs:
             ending = self.expected_ending_seconds if progress.stage == "denoise" else 0
             self._expected_at = time.monotonic() + progress.remaining_seconds + ending
 

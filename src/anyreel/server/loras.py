@@ -17,11 +17,13 @@ class Loras:
     def __init__(self, defaults: Sequence[str], offered: Sequence[str]) -> None:
         """`defaults` are those of `lora`, named after their files; `offered` are each NAME=PATH_OR_ID[:STRENGTH]."""
         self._specs: dict[str, Spec] = {}
+        self._spellings: dict[str, str] = {}
         for text in defaults:
             spec = parse_spec(text)
             name = "-".join(_NAME.findall(PurePath(spec.location).name.removesuffix(".safetensors"))) or "lora"
             # The two experts' files often differ in their folders alone.
-            self._specs[f"{name}-{len(self._specs) + 1}" if name in self._specs else name] = spec
+            name = f"{name}-{len(self._specs) + 1}" if name in self._specs else name
+            self._specs[name], self._spellings[name] = spec, text
         self.defaults = list(self._specs)
         for entry in offered:
             name, _, text = entry.partition("=")
@@ -32,7 +34,7 @@ class Loras:
                 )
             if name in self._specs:
                 raise SettingsError(f"Two LoRAs are named {name}. Give --offer-lora another name.")
-            self._specs[name] = parse_spec(text)
+            self._specs[name], self._spellings[name] = parse_spec(text), text
 
     @property
     def names_by_location(self) -> dict[str, str]:
@@ -49,6 +51,8 @@ class Loras:
             if (match := _CHOICE.fullmatch(choice)) is None or (spec := self._specs.get(match[1])) is None:
                 offers = f"It offers {', '.join(self._specs)}, each as NAME[:STRENGTH]."
                 raise SettingsError(f"This server has no LoRA {choice[:100]!r}. {offers if self._specs else _NONE}")
-            expert = f":{spec.expert}" if spec.expert else ""
-            resolved.append(f"{spec.location}:{float(match[2] or spec.strength)}{expert}")
+            strength, expert = float(match[2] or spec.strength), f":{spec.expert}" if spec.expert else ""
+            # A tuned config knows its LoRAs by the operator's spelling.
+            same = strength == spec.strength
+            resolved.append(self._spellings[match[1]] if same else f"{spec.location}:{strength}{expert}")
         return resolved

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -115,6 +115,16 @@ class ServedModel:
                 logger.warning("A small warm-up failed, so a larger one follows. %s", error)
             else:
                 return
+
+    def keep_to(self, replica: int) -> None:
+        """Run all of this thread's work on one replica, so that a broken one is given no other thread's jobs."""
+        self._generator._fleet.prefer(replica)
+
+    def watch_workers(self, replica: int) -> Callable[[], bool]:
+        """What tells whether the replica still has the workers that it has now."""
+        pids = self._generator._fleet.executors[replica].pids
+        warm = pids()
+        return lambda: pids() == warm
 
     def close(self) -> None:
         self._generator.close()

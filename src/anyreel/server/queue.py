@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from anyreel.server.store import Store, StoreError
 logger = logging.getLogger(__name__)
 
 _EXPIRED_AT_ONCE = 100
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class JobQueue:
@@ -74,7 +75,7 @@ class JobQueue:
                     self.check_room()
                     self.store.add(job)
                     stored = job
-                    self._changed.notify()
+                    self._changed.notify_all()
         except OSError as error:
             raise StoreError(f"Cannot store the job: {error.strerror}. Free some disk space.") from error
         finally:
@@ -82,10 +83,13 @@ class JobQueue:
                 self.folder.remove(job.id)
         return stored
 
-    def take(self) -> Activity | None:
-        """Wait for the oldest job and start an attempt at it. None means stop. Follow it with `release`."""
+    def take(self, able: Callable[[], bool]) -> Activity | None:
+        """Wait for the oldest job and start an attempt at it. Follow it with `release`.
+
+        None means that the server is stopping, or that the caller is no longer `able` to run a job.
+        """
         with self._changed:
-            while not self.stopping.is_set():
+            while not self.stopping.is_set() and able():
                 # A job that is back in the queue stays with its last thread until that has let go.
                 waiting = (job_id for job_id in self.store.ids("queued") if job_id not in self.running)
                 if (job_id := next(waiting, None)) and (job := self.store.get(job_id)):
@@ -94,7 +98,7 @@ class JobQueue:
                     self.store.update(job.id, status=job.status, attempts=job.attempts)
                     self.running[job.id] = Activity(job)
                     return self.running[job.id]
-                self._changed.wait()
+                self._changed.wait(_SECONDS_BETWEEN_LOOKS)
         return None
 
     def release(self, job: Job) -> None:
@@ -161,13 +165,15 @@ class JobQueue:
                 self.folder.remove(job_id)
 
     def _expired(self) -> list[str]:
-        count, size = self.store.finished_totals()
+        # However large the newest result is, someone is about to fetch it.
+        size, newest = self.store.stored_bytes(), self.store.newest_finished()
         expired: list[str] = []
         for job in self.store.oldest_finished(_EXPIRED_AT_ONCE):
-            # However large the newest result is, someone is about to fetch it.
-            crowded = size > self._options.keep_size and count - len(expired) > 1
-            if not crowded and (self.expires_at(job) or 0) > time.time():
-                break
+            if (self.expires_at(job) or 0) > time.time():
+                if size <= self._options.keep_size:
+                    break
+                if job.id in newest:
+                    continue
             expired.append(job.id)
             size -= job.stored_bytes
         return expired

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import from_json
+from python_multipart.multipart import parse_options_header
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
@@ -13,6 +14,7 @@ from anyreel.errors import suggest
 from anyreel.server.bodies import Body
 from anyreel.server.errors import ApiError, invalid, invalid_field
 from anyreel.server.options import MAX_BODY_BYTES
+from anyreel.server.store import StoreError
 
 _JSON, _MULTIPART = "application/json", "multipart/form-data"
 # As the official client spells lists and mappings: name, name[], name[key] and name[key][].
@@ -27,7 +29,10 @@ async def read_body(request: Request, kind: type[AnyBody]) -> AnyBody:
     if media_type == _JSON:
         values = _json_object(await request.body(), None)
     elif media_type == _MULTIPART:
-        values = await _form(request)
+        try:
+            values = await _form(request)
+        except OSError as error:  # A large upload goes through a temporary file.
+            raise StoreError(f"Cannot take the upload: {error.strerror}. Free some disk space.") from error
     else:
         raise ApiError(415, "unsupported_media_type", f"Set Content-Type to {_JSON} or {_MULTIPART}.")
     values = {name: value for name, value in values.items() if value is not None}
@@ -59,13 +64,18 @@ def _json_object(text: str | bytes, param: str | None) -> dict[str, Any]:
 
 
 async def _form(request: Request) -> dict[str, Any]:
+    # The parser would take a form that stops early, and drop its last field without a word.
+    boundary = parse_options_header(request.headers["content-type"])[1].get(b"boundary")
+    if boundary and b"--%b--" % boundary not in await request.body():
+        raise ApiError(400, "invalid_request", "The form has no closing boundary, so it is cut short. Send it whole.")
     values: dict[str, Any] = {}
     async with request.form(max_files=2, max_fields=_MOST_FIELDS, max_part_size=MAX_BODY_BYTES) as form:
         for spelling, part in form.multi_items():
             if (match := _FIELD_NAME.fullmatch(spelling)) is None:
                 raise invalid(None, f"{spelling[:64]!r} is not the name of a field.")
             name, key, listed = match.groups()
-            value: Any = await part.read() if isinstance(part, UploadFile) else part
+            # Browsers send each line break as CRLF, which some tokenizers would read as another prompt.
+            value: Any = await part.read() if isinstance(part, UploadFile) else part.replace("\r\n", "\n")
             if name == "pipeline_options":
                 value = _option(key, value)
             holder = values.setdefault(name, {}) if key else values

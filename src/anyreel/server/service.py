@@ -41,7 +41,7 @@ class Service:
         self._intake = anyio.CapacityLimiter(2)
         self.metrics.queued.set_function(lambda: len(queue.store.ids("queued")))
         self.metrics.running.set_function(lambda: len(queue.running))
-        self.metrics.stored.set_function(lambda: queue.store.finished_totals()[1])
+        self.metrics.stored.set_function(queue.store.stored_bytes)
         self.metrics.ready.set_function(lambda: self.supervisor.ready_replicas)
 
     async def submit(self, kind: Kind, body: Body, key: str | None, awaited: bool = False) -> Job:

@@ -92,10 +92,14 @@ class Store:
     def oldest_finished(self, limit: int) -> list[Job]:
         return self._jobs("finished_at IS NOT NULL ORDER BY finished_at LIMIT ?", limit)
 
-    def finished_totals(self) -> tuple[int, int]:
-        """How many jobs are finished, and the bytes of their files."""
-        count, size = self._read("SELECT count(*), total(stored_bytes) FROM jobs WHERE finished_at IS NOT NULL")[0]
-        return count, int(size)
+    def newest_finished(self) -> set[str]:
+        """The ids of the job that ended last, and of the one that was completed last."""
+        newest = "finished_at IS NOT NULL{} ORDER BY finished_at DESC LIMIT 1"
+        return {job.id for also in ("", " AND error_code IS NULL") for job in self._jobs(newest.format(also))}
+
+    def stored_bytes(self) -> int:
+        """Of the finished jobs' files."""
+        return int(self._read("SELECT total(stored_bytes) FROM jobs WHERE finished_at IS NOT NULL")[0][0])
 
     def _jobs(self, condition: str, *values: object) -> list[Job]:
         return [_decode(row) for row in self._read(f"SELECT * FROM jobs WHERE {condition}", *values)]

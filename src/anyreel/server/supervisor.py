@@ -72,9 +72,12 @@ class Supervisor:
                 self.failure = error
 
     def _work(self, replica: int) -> None:
+        self._model.keep_to(replica)
         while self._warm_up():
+            # Workers may also die while idle, or be ended after an error that could have spoilt their device.
+            take = partial(self._queue.take, self._model.watch_workers(replica))
             self._ready.add(replica)
-            while (activity := self._persist(self._queue.take)) and self._attempt(activity):
+            while (activity := self._persist(take)) and self._attempt(activity):
                 pass
             self._ready.discard(replica)
 

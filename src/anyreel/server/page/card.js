@@ -42,8 +42,8 @@ export class Card {
     const done = job.status === "completed";
     Object.assign(this.node.dataset, { status: job.status, kind: job.object });
     const outputs = job.settings.num_outputs;
-    const facts = [job.size.replace("x", "×"), job.seconds && `${Number(job.seconds).toFixed(1)} s`];
-    setText(this.#part(".facts"), [...facts, outputs > 1 && `×${outputs}`].filter(Boolean).join(" · "));
+    const facts = [job.size !== "auto" && job.size.replace("x", "×"), job.seconds && `${Number(job.seconds).toFixed(1)} s`];
+    setText(this.#part(".facts"), [...facts, outputs > 1 && `${outputs} outputs`].filter(Boolean).join(" · "));
     setText(this.#part(".words"), titleOf(job));
     setText(this.#part(".warnings"), job.warnings.join("\n"));
     this.#part(".warnings").title = job.warnings.join("\n");
