@@ -1,5 +1,7 @@
 """The exchanges that everything else is built on, between real processes."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -28,6 +30,17 @@ def test_parts_of_any_size_are_gathered_in_order(ranks, size, dtype):
     assert all(torch.equal(found, whole) for found in ranks.run(size, gather, dtype, None))
     for rank, found in enumerate(ranks.run(size, gather, dtype, 1)):
         assert torch.equal(found, whole if rank == 1 else part_of(rank, dtype))
+
+
+def gather_and_watch(team):
+    with patch.object(torch.distributed, "batch_isend_irecv", wraps=torch.distributed.batch_isend_irecv) as batch:
+        team.gather(torch.ones(2), 0, "test", sizes=[2] * team.size, to=0)
+    return [len(call.args[0]) for call in batch.call_args_list]
+
+
+def test_one_rank_takes_in_one_part_at_a_time(ranks):
+    """Saved state passes through the first rank's GPU, which has no room for that of 64."""
+    assert ranks.run(4, gather_and_watch) == [[1, 1, 1], [1], [1], [1]]
 
 
 def gather_corners(team):

@@ -118,8 +118,13 @@ class Team:
         shape = list(part.shape)
         shape[dim] = sum(sizes)
         whole, part = part.new_empty(shape), part.contiguous()
-        receivers = range(self.size) if to is None else [to]
-        self.exchange([(rank, part) for rank in receivers], enumerate(whole.split(list(sizes), dim)), purpose)
+        places = list(enumerate(whole.split(list(sizes), dim)))
+        if to is None:
+            self.exchange([(rank, part) for rank in range(self.size)], places, purpose)
+            return whole
+        # One at a time: parts for the host pass through the device, which need not have room for them all.
+        for rank, place in places:
+            self.exchange([(rank, part)] if rank == self.rank else [], [(rank, place)], purpose)
         return whole
 
     def any(self, flag: bool) -> bool:
