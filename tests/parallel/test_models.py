@@ -1,6 +1,7 @@
 """One pass of each model on split tokens, against stock Diffusers on one rank."""
 
 from dataclasses import replace
+from functools import cache
 from unittest.mock import patch
 
 import diffusers
@@ -95,12 +96,18 @@ CASES = [
 ]
 
 
-def one_pass(team, layout, case, damage=None):
-    """The error against stock Diffusers, and what was sent."""
+@cache
+def prepared(case):
     torch.manual_seed(0)
     model, inputs = case()
     expected = model(**inputs).sample
     speed_up(model, Speedups(), resolve_device("cpu"), scheduler=lambda: None, warn=pytest.fail)
+    return model, inputs, expected
+
+
+def one_pass(team, layout, case, damage=None):
+    """The error against stock Diffusers, and what was sent."""
+    model, inputs, expected = prepared(case)
     points = generic.POINTS.get(type(model).__name__, wan.POINTS)
     with working_together(team, layout) as sent, split_tokens(model, damage(points) if damage else points):
         found = model(**inputs).sample

@@ -1,7 +1,9 @@
 """Whole requests on a team of runners, against the same requests on one."""
 
 from functools import cache
+from unittest.mock import patch
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,9 @@ from anyreel.engine.plan import plan_execution, plan_request
 from anyreel.engine.runner import Runner
 from anyreel.errors import UnsupportedError
 from anyreel.families import open_family
-from anyreel.parallel import Layout
+from anyreel.families.wan.decoder import Decoder
+from anyreel.optimize.decoding import Decoding
+from anyreel.parallel import Layout, Team
 from anyreel.platforms import resolve_device
 from anyreel.settings import EngineSettings
 from tests import small_families, small_models, small_wans
@@ -60,13 +64,29 @@ def plan_for(hardware, settings):
     return family, plan_request(family, plan_execution(family, engine, resolve_device("cpu")), given, hardware)
 
 
+_runners = {}  # They last from test to test, as a worker's does, and so also go from one layout to another.
+
+
 def generate(team, hardware, settings):
     family, plan = plan_for(hardware, settings)
-    listener = Listener()
+    listener, engine = Listener(), repr(plan.settings.model_dump(exclude={"parallel"}))
     with torch.inference_mode(False):
-        runner = Runner(family, plan.execution, team)
+        runner = _runners.setdefault(engine, Runner(family, plan.execution, team))
         outcome = runner.run(plan, listener)
     return outcome.latents, listener.frames, outcome.report
+
+
+def generate_in_one_queue(team, hardware, settings):
+    """NCCL carries out a rank's batches strictly one after another, where Gloo lets a later one overtake."""
+    start = Team.start
+
+    def start_and_finish(*arguments):
+        transfer = start(*arguments)
+        transfer.wait()
+        return transfer
+
+    with patch.object(Team, "start", start_and_finish):
+        return generate(team, hardware, settings)
 
 
 def hardware_for(workers):
@@ -105,13 +125,13 @@ def compare(ranks, folder_of):
     """Holds every rank to one rank alone, and returns the first one's report and that of the one alone."""
     alone = {}
 
-    def compare(model, layout, tolerance=1e-4, **settings):
+    def compare(model, layout, tolerance=1e-4, run=generate, **settings):
         settings = {"model": folder_of(model)} | REQUESTS[model] | settings
         if repr(settings) not in alone:
             alone[repr(settings)] = generate(None, None, settings)
         latents, frames, report = alone[repr(settings)]
         shared = settings | {"workers": layout.size, "parallel": layout.describe()}
-        answers = ranks.run(layout.size, generate, hardware_for(layout.size), shared)
+        answers = ranks.run(layout.size, run, hardware_for(layout.size), shared)
         assert relative_error(answers[0][0], latents) <= tolerance
         assert all(torch.equal(found, answers[0][0]) for found, _, _ in answers)
         assert frames.std() > 10
@@ -131,11 +151,16 @@ def test_wan(compare, layout):
 
 @pytest.mark.parametrize(
     ("model", "layout"),
-    [("i2v", Layout(ring=3)), ("5b", Layout(2, 2)), ("a14b", Layout(1, 2, 2, shard=True)), ("vsa gates", Layout(3))],
+    [
+        ("i2v", Layout(ring=3)),
+        ("5b", Layout(2, 2, shard=True)),
+        ("a14b", Layout(1, 2, 2, shard=True)),
+        ("vsa gates", Layout(3)),
+    ],
     ids=["i2v", "5b", "a14b", "vsa gates"],
 )
-def test_wans_variants(compare, model, layout):
-    assert compare(model, layout)[0]["parallel"]["sent_bytes"]["output"]
+def test_wans_variants_with_exchanges_in_nccls_order(compare, model, layout):
+    assert compare(model, layout, run=generate_in_one_queue)[0]["parallel"]["sent_bytes"]["output"]
 
 
 @pytest.mark.parametrize("layout", [Layout(3), Layout(ring=2, shard=True), Layout(2, 2)], ids=name_of)
@@ -151,7 +176,7 @@ def test_a_sparse_method(compare, model):
 
 
 def test_all_ranks_skip_the_same_steps_as_one(compare):
-    shared, alone = compare("wan", SHARDED[2], step_cache=0.3, num_inference_steps=10)
+    shared, alone = compare("wan", SHARDED[2], run=generate_in_one_queue, step_cache=0.3, num_inference_steps=10)
     assert shared["outcomes"]["skipped_steps"] == alone["outcomes"]["skipped_steps"]
     assert 0 < len(alone["outcomes"]["skipped_steps"][0]) < 7
 
@@ -172,6 +197,19 @@ def test_int8_on_split_tokens_is_as_close_to_exact_as_on_one_rank(ranks, folder_
     expected, alone = (generate(None, None, settings)[0] for settings in (exact, int8))
     shared = ranks.run(3, generate, hardware_for(3), int8 | {"workers": 3, "parallel": {"ulysses": 3}})[0][0]
     assert 0.9 <= relative_error(shared, expected) / relative_error(alone, expected) <= 1.1
+
+
+def decode(team, folder, decoding):
+    """The pictures of the team and of one rank, with the same cuts."""
+    decoder = Decoder(diffusers.AutoencoderKLWan.from_pretrained(folder, subfolder="vae"), resolve_device("cpu"))
+    latents = torch.randn(decoder._shape.latent_channels, 2, 17, 3, generator=torch.Generator().manual_seed(0))
+    return [torch.stack(list(decoder(latents, decoding, who))) for who in (team, None)]
+
+
+@pytest.mark.parametrize(("size", "decoding"), [(3, Decoding(rows=2)), (2, Decoding(rows=2, tile=12))])
+def test_decoding_in_more_strips_than_there_are_ranks(ranks, folder_of, size, decoding):
+    for shared, alone in ranks.run(size, decode, folder_of("wan"), decoding):
+        assert relative_error(shared, alone) <= 1e-5
 
 
 @pytest.mark.parametrize(
