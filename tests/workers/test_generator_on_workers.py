@@ -1,7 +1,11 @@
-"""A real model on two local workers. Starting them is the cost, so the tests share one Generator and its restarts."""
+"""A real model on two local workers. Starting them is the cost, so the tests share one Generator and its restarts.
+
+Its weights are sharded, so that a block is under way whenever a request stops.
+"""
 
 import gc
 import json
+import math
 import os
 import signal
 import threading
@@ -12,6 +16,7 @@ import pytest
 import torch
 
 import anyreel
+from anyreel.engine import saving
 from anyreel.workers import crew
 from tests.parity import assert_parity
 from tests.small_models import WAN_REQUEST
@@ -22,14 +27,16 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 @pytest.fixture(scope="module")
 def generator(wan):
-    with anyreel.Generator(wan, device="cpu", dtype="float32", workers=2, seed=1, **WAN_REQUEST) as generator:
+    shared = {"workers": 2, "parallel": {"ulysses": 2, "shard": True}}
+    with anyreel.Generator(wan, device="cpu", dtype="float32", seed=1, **shared, **WAN_REQUEST) as generator:
         yield generator
 
 
 @pytest.fixture
 def pids(generator, expected):
-    """Of loaded workers that have just made the right video. After a fault, that is the next request."""
-    assert_parity(generator.generate("a fox"), expected.latents, expected.frames)
+    """Of workers that have loaded the model."""
+    if not generator.worker_pids:
+        assert_parity(generator.generate("a fox"), expected.latents, expected.frames)
     return generator.worker_pids
 
 
@@ -45,6 +52,14 @@ def at_step(number, act):
     return watch, times
 
 
+def save_every_step():
+    saving._SECONDS_BETWEEN_SAVES, saving._SHARE_OF_TIME = 0, math.inf
+
+
+def steps_of(updates):
+    return [update.done for update in updates if update.stage == "denoise" and isinstance(update.done, int)]
+
+
 def test_a_bad_request_never_reaches_the_ranks(wan, monkeypatch, tmp_path):
     monkeypatch.setattr(crew.Crew, "__init__", lambda *_: pytest.fail("workers were started"))
     generator = anyreel.Generator(wan, device="cpu", workers=2, **WAN_REQUEST)
@@ -58,7 +73,8 @@ def test_files_progress_and_the_report_come_from_the_workers(generator, pids, tm
     updates = []
     result = generator.generate("a fox", output=tmp_path / "fox.mp4", on_progress=updates.append)
     assert [path.name for path in tmp_path.iterdir()] == ["fox.mp4"]
-    assert [u.done for u in updates if u.stage == "denoise" and isinstance(u.done, int)] == [0, 1, 2, 3]
+    assert steps_of(updates) == [0, 1, 2, 3]
+    assert {"ulysses", "weights", "decode"} <= result.report["parallel"]["sent_bytes"].keys()
     workers = json.loads(json.dumps(result.report))["workers"]
     assert [(line["rank"], line["pid"]) for line in workers] == list(enumerate(pids))
     assert not {"start", "load"} & result.report["seconds"].keys()
@@ -92,20 +108,43 @@ def test_cancelling_stops_all_ranks_within_a_step_and_keeps_them(generator, pids
     assert generator.on_workers(os.getpid) == pids
 
 
-def test_an_error_in_on_progress_is_the_callers_and_keeps_the_workers(generator, pids):
+@pytest.mark.parametrize(("stage", "done", "steps_left"), [("denoise", 1, [2, 3]), ("decode", 2, [])])
+def test_a_cancelled_run_resumes_to_the_same_bits(generator, pids, tmp_path, stage, done, steps_left):
+    generator.on_workers(save_every_step)
+    whole, cancel, updates = generator.generate("a fox"), threading.Event(), []
+
+    def watch(update):
+        if update.stage == stage and update.done >= done:
+            cancel.set()
+
+    with pytest.raises(anyreel.CancelledError, match=stage):
+        generator.generate("a fox", output=tmp_path / "fox.mp4", cancel=cancel, on_progress=watch)
+    resumed = generator.generate("a fox", output=tmp_path / "fox.mp4", resume=True, on_progress=updates.append)
+    assert steps_of(updates) == steps_left
+    assert torch.equal(resumed.latents, whole.latents)
+    assert (resumed.frames == whole.frames).all()
+    assert generator.worker_pids == pids
+
+
+def test_an_error_in_on_progress_is_the_callers_and_keeps_the_workers(generator, pids, expected):
     with pytest.raises(ZeroDivisionError):
         generator.generate("a fox", on_progress=at_step(1, lambda: 1 / 0)[0])
-    assert generator.on_workers(os.getpid) == pids
+    assert_parity(generator.generate("a fox"), expected.latents, expected.frames)
+    assert generator.worker_pids == pids
 
 
-def test_a_worker_killed_mid_step_fails_that_request_alone(generator, pids, expected, tmp_path):
+def test_a_worker_killed_mid_step_fails_that_request_and_fresh_ones_resume_it(generator, pids, expected, tmp_path):
+    generator.on_workers(save_every_step)
     watch, times = at_step(1, lambda: os.kill(pids[1], getattr(signal, "SIGKILL", signal.SIGTERM)))
     with pytest.raises(anyreel.WorkerError, match=rf"rank 1 \(pid {pids[1]}\) (was killed by SIGKILL|exited)"):
         generator.generate("a fox", output=tmp_path / "fox.mp4", on_progress=watch)
     assert time.monotonic() - times[0] < 10
     all_end(pids)
     assert not (tmp_path / "fox.mp4").exists()
-    assert_parity(generator.generate("a fox"), expected.latents, expected.frames)
+    updates = []
+    resumed = generator.generate("a fox", output=tmp_path / "fox.mp4", resume=True, on_progress=updates.append)
+    assert steps_of(updates) == [1, 2, 3]
+    assert_parity(resumed, expected.latents, expected.frames)
     assert len({*pids, *generator.worker_pids}) == 4
 
 
@@ -150,6 +189,13 @@ def test_starting_workers_can_be_cancelled(wan, means):
             running.result(60)
     all_end(pids)
     assert generator.worker_pids == []
+
+
+def test_waiting_for_another_threads_survey_of_a_cluster_can_be_cancelled(wan):
+    generator, cancel = anyreel.Generator(wan, device="cpu", workers=2, **WAN_REQUEST), threading.Event()
+    cancel.set()
+    with ThreadPoolExecutor(1) as pool, generator._fleet._measuring:
+        assert isinstance(pool.submit(generator.generate, "a fox", cancel=cancel).exception(60), anyreel.CancelledError)
 
 
 def test_four_engines_started_at_once_each_form_their_own_group(wan):
