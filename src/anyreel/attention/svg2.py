@@ -72,11 +72,13 @@ def _k_means(points: Tensor, centroids: Tensor, iterations: int, dtype: torch.dt
     """The last assignment and its means. An empty cluster keeps its centroid."""
     origin = points.mean(0)  # distances from here lose less to a 16-bit dtype
     centred = (points - origin).to(dtype)
+    # Filled in place: small results kept between large temporaries stop the heap from reusing their room.
+    labels = points.new_empty(len(points), dtype=torch.int64)
     for _ in range(iterations):
         targets = centroids - origin
         offsets, targets = (targets.square().sum(1) / -2).to(dtype), targets.to(dtype)
-        parts = slices(len(points), len(centroids), points.device, product=True)
-        labels = torch.cat([_highest(torch.addmm(offsets, centred[part], targets.T)) for part in parts])
+        for part in slices(len(points), len(centroids), points.device, product=True):
+            labels[part] = _highest(torch.addmm(offsets, centred[part], targets.T))
         sizes = torch.bincount(labels, minlength=len(centroids))
         means = embedding_bag(labels.argsort(stable=True), points, pad(sizes.cumsum(0), (1, -1)), mode="mean")
         previous, centroids = centroids, torch.where(sizes[:, None] > 0, means, centroids)
