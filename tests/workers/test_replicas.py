@@ -30,7 +30,9 @@ def test_a_prompt_file_runs_on_all_replicas_at_once_and_goes_on_with_fewer(wan, 
     assert main([*command, "--replicas", "2"]) == 0
     runs = json.loads(Path("run.json").read_text())["runs"]
     assert [(run["line"], run["status"]) for run in runs] == [(1, "done"), (2, "done"), (3, "done")]
-    assert sorted(capsys.readouterr().out.splitlines()) == sorted(run["paths"][0] for run in runs)
+    printed = capsys.readouterr()
+    assert sorted(printed.out.splitlines()) == sorted(run["paths"][0] for run in runs)
+    assert "Replacing" not in printed.err
     workers = [run["report"]["workers"][0] for run in runs]
     assert {worker["replica"] for worker in workers[:2]} == {0, 1}
     all_end({worker["pid"] for worker in workers})
@@ -73,11 +75,14 @@ def test_waiting_threads_are_served_in_order_and_can_give_up():
     assert served == ["first", "second", "third"]
 
 
-def test_the_replica_that_was_last_used_is_used_again():
+def test_the_replica_that_was_last_used_is_used_again_unless_another_is_preferred():
     replicas = Replicas(["a", "b"])
     for _ in range(2):
         with replicas.one(lambda: False) as member:
             assert member == "a"
+    replicas.prefer("b")
+    with replicas.one(lambda: False) as member:
+        assert member == "b"
 
 
 def test_closing_cancels_the_running_and_the_waiting_request(wan):

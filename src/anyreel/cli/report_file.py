@@ -18,6 +18,7 @@ class ReportFile:
     def __init__(self, path: str | None, output: str, overwrite: bool) -> None:
         self.path = None if path is None or is_follower() else Path(path).expanduser()
         self.earlier: dict[str, Any] = {}
+        self._is_ours = False  # Whether the file that is there may go without another word.
         if self.path is None:
             return
         if self.path.resolve() == Path(output).expanduser().resolve():
@@ -28,10 +29,13 @@ class ReportFile:
             if not (self.earlier or overwrite):
                 raise OutputError(f"{path} exists and is not a report. Choose another name, or pass --overwrite.")
             logger.info("The report will replace %s.", path)
+            self._is_ours = True
 
     def write(self, report: dict[str, Any]) -> None:
         if self.path is not None:
-            write_text_atomically(self.path, json.dumps(report, indent=2, ensure_ascii=False) + "\n")
+            text = json.dumps(report, indent=2, ensure_ascii=False) + "\n"
+            write_text_atomically(self.path, text, quiet=self._is_ours)
+            self._is_ours = True
 
 
 def _read_report(path: Path) -> dict[str, Any]:

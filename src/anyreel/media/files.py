@@ -119,10 +119,10 @@ def sync(draft: Path) -> None:
         os.fsync(file.fileno())
 
 
-def publish(draft: Path, target: Path, *, overwrite: bool) -> Path:
+def publish(draft: Path, target: Path, *, overwrite: bool, quiet: bool = False) -> Path:
     """Give a finished draft its name, or the nearest free one where that is taken and must be kept."""
     if overwrite:
-        if target.exists():
+        if target.exists() and not quiet:
             logger.warning("Replacing %s", target)
         draft.replace(_through_links(target))
         return target
@@ -151,8 +151,8 @@ def check_writable(path: StrPath) -> None:
         probe(target)
 
 
-def write_text_atomically(path: StrPath, text: str) -> None:
-    """Write UTF-8 text, making parent folders. An existing file is replaced, and that is logged."""
+def write_text_atomically(path: StrPath, text: str, *, quiet: bool = False) -> None:
+    """Write UTF-8 text, making parent folders. An existing file is replaced, and that is logged unless `quiet`."""
     target = file_path(path)
     content = text.encode(errors="backslashreplace")
     with explained(target), Drafts() as drafts:
@@ -166,7 +166,7 @@ def write_text_atomically(path: StrPath, text: str) -> None:
         draft = drafts.beside(target)
         draft.write_bytes(content)
         sync(draft)
-        publish(draft, target, overwrite=True)
+        publish(draft, target, overwrite=True, quiet=quiet)
 
 
 def _claim(draft: Path, name: Path) -> bool:
