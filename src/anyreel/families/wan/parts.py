@@ -134,8 +134,8 @@ class WanParts:
         if component.name == _TEXT:
             encoder = TextEncoder(component, self.components["tokenizer"], execution, self._warn)
             return encoder, encoder.blocks
-        if component.name == _VAE and execution.tiny_decoder is not None:
-            return TinyDecoder(execution.tiny_decoder.read(), execution.device, execution.vae_dtype), None
+        if component.name == _VAE and (tiny := execution.tiny_decoder) is not None:
+            return TinyDecoder(tiny.read(), execution.device, execution.vae_dtype, tiny.statistics), None
         if component.name == _VAE:
             return Decoder(self._load_vae("encoder", on_progress), execution.device), None
         if component.name == _CLIP:

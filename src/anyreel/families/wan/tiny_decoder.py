@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anyreel.families.wan.bands import Band, Storage
 from anyreel.families.wan.convolutions import UpsamplingConvolution
-from anyreel.families.wan.tiny_weights import BLOCKS, FIRST, LAST, LEVELS
+from anyreel.families.wan.tiny_weights import BLOCKS, FIRST, LAST, LEVELS, Statistics
 from anyreel.families.wan.vae_modes import computed
 from anyreel.kernels.numerics import widened
 from anyreel.optimize.decoding import Decoding
@@ -25,8 +25,10 @@ _LEADING = 3  # The first latent frame stands for one picture, but is decoded to
 class TinyDecoder:
     """Stands in for `Decoder`. `tensors` come from `TinyWeights.read`."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], device: Device, dtype: torch.dtype) -> None:
-        self.device, self._storage = device, Storage.on(device, dtype)
+    def __init__(
+        self, tensors: Mapping[str, Tensor], device: Device, dtype: torch.dtype, statistics: Statistics | None = None
+    ) -> None:
+        self.device, self._storage, self._statistics = device, Storage.on(device, dtype), statistics
         doubling = {f"decoder.{at + 5}.weight": at for at, _ in LEVELS}
         self._doubling = {at: UpsamplingConvolution(tensors[key], None, self._storage) for key, at in doubling.items()}
         self._weights = {
@@ -37,8 +39,11 @@ class TinyDecoder:
         self._patch = round((len(tensors[f"{LAST}.bias"]) / 3) ** 0.5)
 
     def denormalise(self, latents: Tensor) -> Tensor:
-        """It takes the transformer's latents as they are."""
-        return latents
+        """Without `statistics`, it takes the transformer's latents as they are."""
+        if self._statistics is None:
+            return latents
+        mean, std = (latents.new_tensor(values).view(-1, 1, 1, 1) for values in self._statistics)
+        return latents * std + mean
 
     def __call__(
         self,

@@ -2,8 +2,8 @@
 
 import math
 import posixpath
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,9 +18,12 @@ from anyreel.families.wan.vae_costs import Cost, Size, with_overheads
 from anyreel.families.wan.vae_shape import VaeShape
 
 Shapes = Mapping[str, tuple[int, ...]]
+Statistics = tuple[Sequence[float], Sequence[float]]  # each latent channel's mean and standard deviation
 
 # The published files. Those for 16 channels have the same tensors, and only their names tell them apart.
 _MODELS = {"taew2_1": "Wan2.1", "taew2_2": "Wan2.2 5B", "taehv": "HunyuanVideo", "taecvx": "CogVideoX"}
+# LightX2V's retrained ones, such as lighttaew2_1, have those tensors too, but take the latents that the VAE takes.
+_ON_VAE_SCALE = "lighttae"
 # In the stored sequence of layers: where each level's three blocks begin, and the frames that it makes of one.
 LEVELS = ((3, 1), (9, 2), (15, 2))
 BLOCKS = 3
@@ -36,6 +39,7 @@ class TinyWeights:
     channels: int  # of the model's latents
     patch: int
     expected: str  # the published file for the model
+    statistics: Statistics | None = None  # for one that takes latents on the VAE's scale
 
     @classmethod
     def for_wan(cls, name: str, vae_config: Mapping[str, Any], cache_dir: str | None = None) -> "TinyWeights":
@@ -43,7 +47,12 @@ class TinyWeights:
         if (shape.scale, shape.pictures(2)) != (_SCALE, 5):
             raise CheckpointError("No tiny decoder fits this model's VAE, whose strides are not Wan's. Use its own.")
         expected = "taew2_2" if shape.bypassed else "taew2_1"
-        return cls.find(name, shape.latent_channels, shape.patch, expected, cache_dir)
+        weights = cls.find(name, shape.latent_channels, shape.patch, expected, cache_dir)
+        if not _stem(weights.file).startswith(_ON_VAE_SCALE):
+            return weights
+        if not all(vae_config.get(key) for key in ("latents_mean", "latents_std")):
+            raise CheckpointError(f"{name} needs latents_mean and latents_std in the VAE's config. Use {expected}.")
+        return replace(weights, statistics=(vae_config["latents_mean"], vae_config["latents_std"]))
 
     @classmethod
     def find(cls, name: str, channels: int, patch: int, expected: str, cache_dir: str | None = None) -> "TinyWeights":
