@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import anyreel
 from anyreel.optimize.offload import cache as caching
@@ -141,3 +142,22 @@ def test_a_limit_that_is_no_size_is_refused_when_planning(wan, monkeypatch):
     monkeypatch.setenv("ANYREEL_CACHE_LIMIT", "plenty")
     with pytest.raises(anyreel.SettingsError, match="ANYREEL_CACHE_LIMIT 'plenty'"):
         anyreel.Generator(wan).plan(width=96, height=64)
+
+
+def test_other_weights_of_the_same_path_size_and_time_miss_the_cache(wan, cache, tmp_path, monkeypatch):
+    def latents():
+        request = {"width": 32, "height": 32, "num_frames": 1, "num_inference_steps": 1, "seed": 0}
+        return anyreel.Generator(model, device="cpu", quantize="int8", **request).generate("a fox").latents
+
+    model = shutil.copytree(wan, tmp_path / "model")
+    first = latents()
+    [file] = (model / "transformer").glob("*.safetensors")
+    before = file.stat()
+    tensors = {name: tensor * 1.5 for name, tensor in load_file(file).items()}
+    save_file(tensors, file, metadata={"format": "pt"})
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert file.stat().st_size == before.st_size
+    second = latents()
+    monkeypatch.setenv("ANYREEL_CACHE_LIMIT", "0")
+    assert torch.equal(second, latents())
+    assert not torch.equal(second, first)

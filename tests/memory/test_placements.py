@@ -8,12 +8,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from diffusers import AutoencoderKLWan
 from safetensors.torch import load_file, save_file
 
 import anyreel
 from anyreel.engine import plan as planning
 from anyreel.engine.memory import holding_to
 from anyreel.families.wan import parts
+from anyreel.families.wan.tiny_decoder import TinyDecoder
+from anyreel.kernels.linear import build as linear_build
+from anyreel.kernels.linear import onednn
 from anyreel.optimize import rows
 from anyreel.optimize.decoding import Decoding
 from anyreel.optimize.offload.layout import BlockLayout
@@ -279,3 +283,43 @@ def test_tiles_are_used_by_another_pipeline_s_decoder(saved, use):
     assert not same(tiled, whole)
     use(Placement())
     assert same(generator.generate(), whole)
+
+
+def test_a_light_tiny_decoder_is_given_the_latents_that_the_vae_takes(wan, tmp_path, monkeypatch):
+    given, pictures = [], TinyDecoder._pictures
+    monkeypatch.setattr(TinyDecoder, "_pictures", lambda self, x: given.append(x) or pictures(self, x))
+    Reference(4).save(file := tmp_path / "lighttaew2_1.safetensors")
+    request = {"width": 32, "height": 32, "num_frames": 1, "num_inference_steps": 1}
+    result = anyreel.Generator(wan, device="cpu", decoder=file, **request).generate("a fox")
+    config = AutoencoderKLWan.load_config(wan / "vae")
+    mean, std = (torch.tensor(config[key]).view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
+    torch.testing.assert_close(given[0], result.latents[0] * std + mean)
+    assert not torch.equal(given[0], result.latents[0])
+
+
+def test_a_checkpoint_that_is_replaced_while_it_is_streamed_is_not_mixed_with_the_old_one(wan, tmp_path):
+    model = shutil.copytree(wan, tmp_path / "model")
+    generator = anyreel.Generator(model, device="cpu", offload="disk", **WAN)
+    generator.generate()
+    [file] = (model / "transformer").glob("*.safetensors")
+    save_file({name: tensor * 1.5 for name, tensor in load_file(file).items()}, file, metadata={"format": "pt"})
+    with pytest.raises(anyreel.CheckpointError, match="has changed since it was loaded"):
+        generator.generate()
+
+
+@pytest.mark.parametrize("offload", ["host", "disk"])
+def test_packed_blocks_survive_an_interrupt_within_a_step_and_another_size(wan, monkeypatch, offload):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    dtype = "bfloat16" if resolve_device("cpu").supports.bf16 else "float32"
+    monkeypatch.setattr(onednn, "beats_torch", lambda *_: True)
+    monkeypatch.setattr(linear_build, "_LEAST_PACKED", 1)
+    generator = anyreel.Generator(wan, device="cpu", offload=offload, dtype=dtype, **WAN)
+    first = generator.generate().latents
+    with monkeypatch.context() as patch:
+        patch.setattr(onednn.PackedWeight, "multiply", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            generator.generate(width=32)
+    generator.generate(height=48)
+    assert torch.equal(generator.generate().latents, first)

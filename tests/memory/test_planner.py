@@ -6,6 +6,7 @@ import re
 import weakref
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ import anyreel
 from anyreel.cli import main
 from anyreel.cli.plan import render
 from anyreel.config import Given
+from anyreel.engine.hardware import Hardware
 from anyreel.engine.memory import plan_memory, room_for_blocks, speed
 from anyreel.engine.plan import plan_execution, plan_request
 from anyreel.families import open_family
@@ -275,3 +277,17 @@ def test_the_command_plans_a_hub_model_without_its_weights_and_keeps_its_measure
 def test_the_command_refuses_with_status_2(wan, capsys, no_loading):
     assert main(["plan", "--model", str(wan), "--memory-limit", "100MB", "--width", "96", "--height", "64"]) == 2
     assert "memory_limit is 0.10 GB" in " ".join(capsys.readouterr().err.split())
+
+
+def test_speed_is_not_measured_on_a_worker_s_card_and_a_full_card_fails_no_plan(plan, cache, monkeypatch):
+    def full(_):
+        tried.append(True)
+        raise torch.OutOfMemoryError
+
+    execution, tried = plan("1.3B", machine(80)).execution, []
+    monkeypatch.setattr(speed, "_rates", full)
+    hardware = Hardware.of(execution.device)
+    assert speed.find_speed(execution, hardware, 1e15) is None
+    card = SimpleNamespace(name=execution.device.name, torch_device=torch.device("cuda"))
+    assert speed.find_speed(replace(execution, device=card), replace(hardware, in_workers=True), 1e15) is None
+    assert tried == [True]

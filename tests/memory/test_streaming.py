@@ -1,5 +1,6 @@
 """Blocks that come and go: what is in memory when, and in which order the work is queued."""
 
+import gc
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -151,3 +152,27 @@ def test_blocks_are_the_outermost_list_items_with_more_than_one_layer():
     layer = ("weight", "bias")
     names = [f"{path}.{part}" for path in ("net.0", "down.1.res.0.a", "down.1.res.1.a", "head") for part in layer]
     assert find_blocks(names) == {"down.1": names[2:6]}
+
+
+def test_a_copy_on_the_second_stream_ends_before_a_dropped_model_is_collected(monkeypatch):
+    device, log = platforms.Device(cpu().platform, 0), []
+    device._streams["weights"] = SimpleNamespace(synchronize=lambda: log.append("copied"))
+    monkeypatch.setattr(gc, "collect", lambda: log.append("collected") or 0)
+    device.release_memory(collect_garbage=True)
+    assert log == ["copied", "collected"]
+
+
+def test_blocks_inside_a_compiled_module_arrive_outside_its_graphs():
+    stack, x, traced = Stack(), torch.randn(4, WIDTH), []
+
+    def backend(graph, _):
+        traced.append(graph.code)
+        return graph
+
+    compiled = torch.compile(nn.Sequential(*stack.model), backend=backend)
+    stack.blocks.place(FromDisk)
+    with torch.inference_mode():
+        for _ in range(2):
+            assert torch.equal(compiled(x), nn.Sequential(*stack.reference)(x))
+    torch.compiler.reset()
+    assert not [code for code in traced if "empty" in code or "copy = True" in code]

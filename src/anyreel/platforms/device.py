@@ -94,6 +94,9 @@ class Device:
     def release_memory(self, *, collect_garbage: bool = False) -> None:
         """Hand cached memory back to the system, after freeing what only reference cycles hold if asked."""
         if collect_garbage:
+            # A dropped model may have a block on its way, into memory that the allocator would hand out again at once.
+            for stream in list(self._streams.values()):
+                stream.synchronize()
             start = time.perf_counter()
             objects = gc.collect()
             logger.debug("Collected %d objects in %.0f ms", objects, (time.perf_counter() - start) * 1000)

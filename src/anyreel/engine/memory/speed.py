@@ -68,7 +68,7 @@ def find_speed(execution: Execution, hardware: Hardware, operations: float) -> S
     if speed := _known(execution, rank.threads):
         return speed
     # A process that only directs others should not open a context on one of their accelerators.
-    is_ours = hardware.size == 1 or execution.device.torch_device.type == "cpu"
+    is_ours = (hardware.size == 1 and not hardware.in_workers) or execution.device.torch_device.type == "cpu"
     return _measure(execution, rank.threads) if is_ours and operations >= _WORTH_MEASURING else None
 
 
@@ -83,12 +83,17 @@ def _known(execution: Execution, threads: int) -> Speed | None:
     return None
 
 
-def _measure(execution: Execution, threads: int) -> Speed:
+def _measure(execution: Execution, threads: int) -> Speed | None:
     """Takes a second or two. `threads` is how many a rank has, on a CPU."""
     device = execution.device
-    with device.activated(), device.inference_mode(), platforms.limit_threads() as used, platforms.tf32(False):
-        share = min(1, threads / used) if device.torch_device.type == "cpu" else 1
-        speed = Speed(*(rate * share for rate in _rates(execution)))
+    try:
+        with device.activated(), device.inference_mode(), platforms.limit_threads() as used, platforms.tf32(False):
+            share = min(1, threads / used) if device.torch_device.type == "cpu" else 1
+            speed = Speed(*(rate * share for rate in _rates(execution)))
+    except Exception as error:
+        if not platforms.is_out_of_memory(error):
+            raise
+        return None  # Another request fills the device, and this one will have it afterwards.
     device.release_memory()
     with suppress(OSError):  # A file that is missing or cut short only means another measurement.
         file = _file(execution, threads)

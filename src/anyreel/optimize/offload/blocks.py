@@ -85,8 +85,9 @@ class Blocks:
         self._source = make_source(store if make_source is FromDisk else _Reporting(store, report), self._device)
         self._streaming.callback(self._source.close)
         for index, layout in enumerate(self._layouts):
-            self._streaming.enter_context(layout.block.register_forward_pre_hook(partial(self._arrive, index)))
-            leave = layout.block.register_forward_hook(partial(self._leave, index), always_call=True)
+            arrive = layout.block.register_forward_pre_hook(partial(_uncompiled, self._arrive, index))
+            self._streaming.enter_context(arrive)
+            leave = layout.block.register_forward_hook(partial(_uncompiled, self._leave, index), always_call=True)
             self._streaming.enter_context(leave)
         self._make_source = make_source
         report(len(self._layouts) - 1)
@@ -103,13 +104,13 @@ class Blocks:
         store = self._open_store(rereads, advance)
         return store, lambda index: advance(sum(store.sizes[: index + 1]))
 
-    def _arrive(self, index: int, *_: object) -> None:
+    def _arrive(self, index: int) -> None:
         if self._last is not None:
             self._follows[self._last] = index
         self._last = index
         self._fill(index, self._follows[index])
 
-    def _leave(self, index: int, *_: object) -> None:
+    def _leave(self, index: int) -> None:
         self._layouts[index].empty()
         self._trim()
 
@@ -141,6 +142,11 @@ class Blocks:
         # Weights and activations take turns in the heap, and its holes would count as resident memory.
         if self._device.torch_device.type == "cpu" and self._largest >= _LEAST_TRIMMED:
             self._device.release_memory()
+
+
+def _uncompiled(hook: Callable[[int], None], index: int, *_: object) -> None:
+    """A block can lie inside a compiled module, as in HunyuanVideo's token refiner, which would trace its hooks."""
+    (torch.compiler.disable(hook) if torch.compiler.is_compiling() else hook)(index)
 
 
 class _Reporting:

@@ -1,5 +1,7 @@
 """Loads a model but for its blocks, whose weights are then placed as the plan says."""
 
+import hashlib
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -9,6 +11,7 @@ from torch import nn
 
 from anyreel.checkpoints import Component, load_model, read_deferred
 from anyreel.checkpoints.source import Progress
+from anyreel.errors import CheckpointError
 from anyreel.kernels.linear.build import plan_linears
 from anyreel.optimize.float16 import widen_linears
 from anyreel.optimize.linears import Groups, block_linears, replace_group
@@ -19,6 +22,8 @@ from anyreel.optimize.offload.naming import find_blocks
 from anyreel.optimize.offload.preparing import FromCheckpoint, StockLinear
 from anyreel.optimize.offload.sources import BlockStore
 from anyreel.platforms import Device
+
+_SAMPLES, _SAMPLE_BYTES = 64, 1024
 
 
 def load_blocks(
@@ -73,13 +78,14 @@ def load_blocks(
         if widen:
             widen_linears(model)
         layouts = [BlockLayout(path, model.get_submodule(path), device.torch_device) for path in paths]
-    fresh = FromCheckpoint(layouts, replaced, read_deferred(model), device)
+    fresh = _WhileUnchanged(FromCheckpoint(layouts, replaced, read_deferred(model), device), component)
 
     def open_store(rereads: bool, on_progress: Progress) -> BlockStore:
         if not is_worth_caching(component, dtype, linears, rereads=rereads):
             return fresh
         slots = [[layout.path, *map(str, layout.slots)] for layout in layouts]
-        identity = [component.fingerprint, device.platform.name, linears.quantize, linears.kernel, replaced, slots]
+        weights = component.fingerprint, _sampled(component)
+        identity = [*weights, device.platform.name, linears.quantize, linears.kernel, replaced, slots]
         try:
             return cached(fresh, identity, on_progress)
         except NoRoomError as error:
@@ -88,6 +94,36 @@ def load_blocks(
             return fresh
 
     return model, Blocks(layouts, open_store, device)
+
+
+class _WhileUnchanged:
+    """Blocks are read long after the rest of their model, and must not come from a file that has replaced its own."""
+
+    def __init__(self, store: BlockStore, component: Component) -> None:
+        self.sizes, self._store, self._source = store.sizes, store, component.source
+        self._files = {path: self._source.fingerprint(path) for path in component.weight_files}
+
+    def read(self, index: int, into: torch.Tensor) -> None:
+        self._store.read(index, into)
+        for path, fingerprint in self._files.items():
+            if self._source.fingerprint(path) != fingerprint:
+                raise CheckpointError(f"{self._source.name_of(path)} has changed since it was loaded. Open it again.")
+
+
+def _sampled(component: Component) -> str:
+    """A digest of pieces from all over its files.
+
+    Fine-tunes of one model have the same size, and a container image or an archive can give them the same path and
+    time as well, which is all that a fingerprint knows.
+    """
+    digest = hashlib.sha256()
+    for path in component.weight_files:
+        with component.source.reading(path), (component.source.folder / path).open("rb", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            for index in range(_SAMPLES):
+                file.seek(size * index // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def _separable_blocks(model: nn.Module) -> list[str]:
