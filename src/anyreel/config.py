@@ -84,8 +84,13 @@ class Given:
         return cls(named, dict.fromkeys(named, source))
 
     def __or__(self, stronger: "Given") -> "Given":
-        values, sources = {**self.values, **stronger.values}, {**self.sources, **stronger.sources}
-        for name in settings.NESTED & self.values.keys() & stronger.values.keys():
+        own = dict(self.values)
+        # One method's options mean nothing to the method that replaces it.
+        if len({str(side["attention"]).lower() for side in (own, stronger.values) if "attention" in side}) > 1:
+            own.pop("attention_options", None)
+        values = {**own, **stronger.values}
+        sources = {**{name: self.sources[name] for name in own}, **stronger.sources}
+        for name in settings.NESTED & own.keys() & stronger.values.keys():
             values[name] = self.values[name] | stronger.values[name]
             if self.values[name].keys() - stronger.values[name].keys():
                 sources[name] = f"{stronger.sources[name]} over {self.sources[name]}"

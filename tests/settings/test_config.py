@@ -186,3 +186,12 @@ def test_a_strategy_file_is_found_beside_its_config(tmp_path):
     assert strategy(f"attention_options: {{strategy: '{beside}'}}") == beside
     assert strategy("attention_options: {strategy: ~/windows.json}") == "~/windows.json"
     assert strategy("attention_options: {strategy: a.json}", "--attention-options.strategy", "b.json") == "b.json"
+
+
+def test_another_attention_method_drops_the_options_of_the_one_that_it_replaces():
+    tuned = Given.of({"attention": "vsa", "attention_options": {"sparsity": 0.5}}, "config")
+    assert (tuned | Given.of({"attention": "dense"}, "flag")).values == {"attention": "dense"}
+    assert (tuned | Given.of({"attention": "sla", "attention_options.keep": 1}, "flag")).values[
+        "attention_options"
+    ] == {"keep": 1}
+    assert (tuned | Given.of({"attention": "VSA"}, "flag")).values["attention_options"] == {"sparsity": 0.5}

@@ -86,7 +86,8 @@ def with_trained_attention(family: Family, given: Given) -> Given:
     method, options = trained
     if "attention" in given.values and registry.resolve(given.parse(EngineSettings).attention).method != method:
         return given
-    return Given.of({"attention": method, "attention_options": options}, "model default") | given
+    spelled = given.values.get("attention", method)
+    return Given.of({"attention": spelled, "attention_options": options}, "model default") | given
 
 
 def defaults_of(family: Family, asked: Request) -> dict[str, Any]:
