@@ -1,7 +1,6 @@
 """Run Diffusers-format video and image diffusion models fast on any hardware."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from anyreel.errors import (
     AnyreelError,
@@ -14,6 +13,7 @@ from anyreel.errors import (
     UnsupportedError,
     WorkerError,
 )
+from anyreel.lazy import lazy_names
 
 if TYPE_CHECKING:
     from anyreel.acceleration import accelerate
@@ -41,17 +41,13 @@ __all__ = [
 
 # Imported on first use, so that `import anyreel` and `--help` do not wait for torch.
 _HOMES = {
-    "Generator": "anyreel.generator",
-    "Progress": "anyreel.engine.progress",
-    "Result": "anyreel.engine.result",
-    "accelerate": "anyreel.acceleration",
+    "Generator": "generator",
+    "Progress": "engine.progress",
+    "Result": "engine.result",
+    "accelerate": "acceleration",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'anyreel' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__getattr__ = lazy_names(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import asdict, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from anyreel.families.denoisers import (
 )
 from anyreel.families.speedups import SETTINGS, Speedups
 from anyreel.kernels import select_kernel
+from anyreel.messages import warn_once
 from anyreel.optimize.linears import Groups, block_linears, describe_linears
 from anyreel.optimize.quantize import check_linears, convert_linears, quantizations
 from anyreel.platforms import Device, resolve_device
@@ -67,7 +68,7 @@ def accelerate(pipeline: Any, **settings: Any) -> dict[str, Any]:
     for name, denoiser in denoisers.items():
         convert_linears(denoiser, speedups.quantize, _groups)
         components[name] = {
-            "replaced": speed_up(denoiser, speedups, device, scheduler=scheduler, warn=_warn_once),
+            "replaced": speed_up(denoiser, speedups, device, scheduler=scheduler, warn=warn_once),
             "kernel": kernels[name],
             "linears": describe_linears(denoiser),
         }
@@ -126,8 +127,3 @@ def _kernel(denoiser: nn.Module, setup: AttentionSetup, device: Device, dtype: t
     head_dim = getattr(getattr(denoiser, "config", None), "attention_head_dim", None)
     problem = setup.problem(device.torch_device, dtype, 16384, 8, head_dim if isinstance(head_dim, int) else 64)
     return asdict(select_kernel(problem, setup.kernel))
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)

@@ -14,7 +14,7 @@ from anyreel.engine.plan import Plan, check_inputs, plan_execution, plan_request
 from anyreel.engine.progress import Event, Progress
 from anyreel.engine.result import Result
 from anyreel.engine.runner import Runner
-from anyreel.errors import SettingsError
+from anyreel.errors import SettingsError, UnsupportedError
 from anyreel.families import open_family
 from anyreel.media import plan_output
 from anyreel.parallel.planning import check_options
@@ -114,8 +114,17 @@ class Generator:
             raise SettingsError(f"{fixed[0]} cannot change from one request to the next. Pass it to the Generator.")
         given = self._given | given
         given.parse(Request)  # Before a cluster is asked for its hardware.
-        hardware = self._fleet.hardware(lambda: cancel is not None and cancel.is_set())
-        return plan_request(self._family, self._execution, given, hardware)
+
+        def plan() -> Plan:
+            hardware = self._fleet.hardware(lambda: cancel is not None and cancel.is_set())
+            return plan_request(self._family, self._execution, given, hardware)
+
+        try:
+            return plan()
+        except UnsupportedError:
+            if not self._fleet.finds_more_memory():
+                raise
+        return plan()
 
     def on_workers(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         """Call a function in every worker, and return the values in the order of replicas and ranks.

@@ -3,6 +3,7 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import av
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import anyreel
+from anyreel.engine.hardware import RankHardware
 from anyreel.families.wan.decoder import Decoder
 from anyreel.media import read_metadata
 from tests.platforms.limited import limited_device
@@ -210,3 +212,13 @@ def test_settings_without_effect_or_speed_are_pointed_out(wan, monkeypatch):
     plan = anyreel.Generator(wan, dtype="bf16").plan("a fox", negative_prompt="blurry", guidance_scale=1)
     assert any("negative_prompt has no effect" in warning for warning in plan["warnings"])
     assert any("no bfloat16 arithmetic" in warning for warning in plan["warnings"])
+
+
+def test_memory_that_was_short_at_the_start_is_looked_at_again_before_a_refusal(wan, monkeypatch):
+    measure = RankHardware.of
+    with monkeypatch.context() as patch:
+        patch.setattr(RankHardware, "of", lambda *args: replace(measure(*args), available=1, host_available=1))
+        generator = anyreel.Generator(wan, device="cpu")
+        with pytest.raises(anyreel.UnsupportedError, match="does not fit"):
+            generator.plan()
+    assert generator.plan()["memory"]["placement"]["offload"] == "none"

@@ -12,10 +12,10 @@ from torch._dynamo.utils import counters
 
 import anyreel
 from anyreel import kernels, parallel, platforms
-from anyreel.acceleration import _warn_once
 from anyreel.attention.registry import method_names
 from anyreel.families.generic import stream_blocks
 from anyreel.families.profiles import PROFILES, grids
+from anyreel.messages import warn_once
 from tests.parity import relative_error
 from tests.small_families import FAMILIES
 
@@ -153,7 +153,7 @@ def test_hunyuans_padding_is_left_out_so_that_no_mask_remains(calls):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_method_runs_skips_something_and_keeps_no_state_between_requests(name, caplog):
-    _warn_once.cache_clear()
+    warn_once.cache_clear()
     pipeline = fresh(name)
     for method in sorted(set(method_names()) - {"dense"}):
         options = SPARSE.get(method, {}) | {"dense_steps": 0, "dense_layers": 0}

@@ -11,10 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from anyreel import platforms
 from anyreel.errors import SettingsError, UnsupportedError
-from anyreel.families.wan import decoder as decoding
 from anyreel.families.wan import decoder_layers
 from anyreel.families.wan.bands import Storage
 from anyreel.families.wan.decoder import fits, install
+from anyreel.messages import warn_once
 from anyreel.platforms.rocm import RocmPlatform
 from tests.families.wan_vaes import CONFIGS, as_video, assert_same, make_decoder, make_vae, noise
 from tests.parity import relative_error
@@ -210,7 +210,7 @@ def replace_layer(vae):
     ],
 )
 def test_installed_decoder_leaves_to_stock_what_only_it_can_do(change, reason, caplog):
-    decoding._warn_once.cache_clear()
+    warn_once.cache_clear()
     z, results = noise(make_vae(), 2, 3, 3), []
     for vae in (build(dropout=0.1, scale_factor_spatial=4) for build in (make_vae, installed)):
         change(vae)

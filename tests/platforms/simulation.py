@@ -10,7 +10,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from anyreel import platforms
-from anyreel.platforms import cgroups, placement, tpu
+from anyreel.messages import warn_once
+from anyreel.platforms import cgroups, tpu
 from tests.platforms import vendors
 from tests.platforms.limited import install_plugins
 from tests.platforms.vendors import GIB, Card
@@ -48,7 +49,7 @@ class Machine:
         self._modules = {"cpu": torch.cpu}
         self.cards = []
         install_plugins(monkeypatch)
-        placement._warn_once.cache_clear()
+        warn_once.cache_clear()
         for name in [name for name in os.environ if name.startswith("ANYREEL_")] + ["CUDA_DEVICE_ORDER"]:
             monkeypatch.delenv(name, raising=False)
         for platform in platforms.all_platforms():

@@ -6,6 +6,7 @@ import torch
 
 from anyreel import platforms
 from anyreel.errors import SettingsError, UnsupportedError
+from anyreel.messages import warn_once
 from tests.platforms.simulation import HOST_AVAILABLE
 from tests.platforms.vendors import GIB, Card
 
@@ -24,7 +25,7 @@ def assert_runs_on_the_cpu_and_says(reason, caplog):
 @pytest.mark.skipif(not torch.version.cuda or torch.cuda.device_count() > 0, reason="needs a CUDA build with no GPU")
 def test_a_real_cuda_build_without_a_gpu(monkeypatch, caplog):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    platforms.placement._warn_once.cache_clear()
+    warn_once.cache_clear()
     assert_runs_on_the_cpu_and_says("CUDA", caplog)
     assert not torch.cuda.is_initialized()
 

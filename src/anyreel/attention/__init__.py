@@ -1,7 +1,8 @@
 """Attention, dense or sparse, on any device. Names load on first use, so `registry` needs no torch."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from anyreel.lazy import lazy_names
 
 if TYPE_CHECKING:
     from anyreel.attention.api import attend
@@ -49,8 +50,4 @@ _HOMES = {
     "register_method": "registry",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, name.lower())}"), name)
+__getattr__ = lazy_names(__name__, {name: name.lower() for name in __all__} | _HOMES)

@@ -3,12 +3,12 @@
 Opening and fetching a checkpoint imports neither torch nor Diffusers; the loaders do, on first use.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from anyreel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from anyreel.checkpoints.component import Component
 from anyreel.checkpoints.files import WeightFile, find_file
+from anyreel.lazy import lazy_names
 
 if TYPE_CHECKING:
     from anyreel.checkpoints.classes import pipeline_class
@@ -38,8 +38,4 @@ _LAZY = {
     "unused_tensors": "models",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+__getattr__ = lazy_names(__name__, _LAZY)

@@ -7,6 +7,7 @@ from typing import Any
 
 from anyreel.cli.packages import import_torch
 from anyreel.config import gather
+from anyreel.messages import gigabytes
 from anyreel.settings import EngineSettings, Request
 
 _OFFLOADS = {
@@ -59,10 +60,10 @@ def _summary(plan: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Offload", f"{placement['offload']}: {_OFFLOADS[placement['offload']]}{released}"
     yield "Activations", "chunked" if placement["chunked_activations"] else "at full speed"
     yield "Decoding", placement["decoding"]
-    yield "Download", _gb(memory["download_bytes"]) if memory["download_bytes"] else "nothing"
+    yield "Download", gigabytes(memory["download_bytes"]) if memory["download_bytes"] else "nothing"
     for label, name in (("Weight cache", "cache_bytes"), ("Temporary files", "scratch_bytes")):
         if memory[name]:
-            yield label, _gb(memory[name])
+            yield label, gigabytes(memory[name])
 
 
 def _stages(memory: dict[str, Any]) -> Iterator[tuple[str, ...]]:
@@ -73,18 +74,14 @@ def _stages(memory: dict[str, Any]) -> Iterator[tuple[str, ...]]:
     yield "Stage", *columns, "Time"
     for name, sizes in (memory["stages"] | {"whole run": memory["peak"]}).items():
         time = seconds.get(name, seconds.get("total"))
-        yield name, *(_gb(sizes[key]) for key in columns.values()), "unknown" if time is None else _duration(time)
-    yield "available", *(_gb(memory["budget"][key]) for key in columns.values() if key in memory["budget"])
+        yield name, *(gigabytes(sizes[key]) for key in columns.values()), "unknown" if time is None else _duration(time)
+    yield "available", *(gigabytes(memory["budget"][key]) for key in columns.values() if key in memory["budget"])
 
 
 def _table(rows: list[Any], alignments: str) -> str:
     widths = [max(len(row[index]) for row in rows if index < len(row)) for index in range(len(rows[0]))]
     lines = ("  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, alignments, widths, strict=False)) for row in rows)
     return "\n".join(line.rstrip() for line in lines)
-
-
-def _gb(size: int) -> str:
-    return f"{size / 1e9:,.2f} GB"
 
 
 def _duration(seconds: float) -> str:

@@ -67,15 +67,26 @@ class Hardware:
     """The ranks in order. Every rank follows one plan, so each size here is that of the rank with the least."""
 
     ranks: tuple[RankHardware, ...]
-    in_workers: bool = (
-        False  # The ranks are other processes than the one that plans, which must leave their devices be.
-    )
+    # The ranks are other processes than the one that plans, which must leave their devices be.
+    in_workers: bool = False
 
     @classmethod
     def of(cls, devices: Device | Sequence[Device], neighbours: int | None = None) -> Self:
         """Measure this process's own device, or one device of this machine for each rank."""
         devices = [devices] if isinstance(devices, Device) else devices
         return cls(tuple(RankHardware.of(device, neighbours or len(devices)) for device in devices))
+
+    def with_room_freed(self, now: "Hardware") -> Self:
+        """With what others have let go since. Less memory than before means nothing: our own weights may hold it."""
+        ranks = tuple(
+            replace(
+                old,
+                available=max(old.available, new.available),
+                host_available=max(old.host_available, new.host_available),
+            )
+            for old, new in zip(self.ranks, now.ranks, strict=True)
+        )
+        return replace(self, ranks=ranks)
 
     @property
     def size(self) -> int:

@@ -20,6 +20,7 @@ from anyreel.families.speedups import Speedups
 from anyreel.kernels import KernelChoice, select_kernel
 from anyreel.kernels.linear.build import plan_linears
 from anyreel.media import read_image
+from anyreel.messages import dtype_name
 from anyreel.optimize.lora import resolve_adapters
 from anyreel.parallel import LayoutPlan
 from anyreel.platforms import Device, fallback_reason
@@ -66,8 +67,8 @@ class Plan:
             },
             "execution": {
                 "device": str(execution.device),
-                "dtype": _name(execution.dtype),
-                "vae_dtype": _name(execution.vae_dtype),
+                "dtype": dtype_name(execution.dtype),
+                "vae_dtype": dtype_name(execution.vae_dtype),
                 "approximations": execution.speedups.approximations() + ([] if exact_decoding else ["decoder"]),
                 "reasons": dict(execution.reasons),
             },
@@ -213,7 +214,7 @@ def _number_cautions(execution: Execution) -> list[str]:
     emulated = {torch.bfloat16: not supports.bf16, torch.float16: not supports.fp16}
     linears = plan_linears(execution.device, execution.dtype, execution.speedups.quantize)
     return [*linears.cautions] + [
-        f"{execution.device.name} has no {_name(dtype)} arithmetic, so this may be very slow. Leave {name} out."
+        f"{execution.device.name} has no {dtype_name(dtype)} arithmetic, so this may be very slow. Leave {name} out."
         for name, dtype in (("dtype", execution.dtype), ("vae_dtype", execution.vae_dtype))
         if emulated.get(dtype)
     ]
@@ -226,7 +227,3 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return value if value is None or isinstance(value, str | int | float) else f"<{type(value).__name__}>"
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

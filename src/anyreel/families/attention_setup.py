@@ -11,6 +11,7 @@ from anyreel.attention.method import Method
 from anyreel.errors import SettingsError, UnsupportedError
 from anyreel.kernels.registry import AttentionProblem, check_kernel, check_precision
 from anyreel.kernels.selection import load_kernel
+from anyreel.messages import dtype_name
 from anyreel.settings import EngineSettings
 
 
@@ -54,7 +55,7 @@ class AttentionSetup:
         """Self-attention of this size, for asking which kernel would take it."""
         return AttentionProblem(
             str(device),
-            str(dtype).removeprefix("torch."),
+            dtype_name(dtype),
             1,
             heads,
             tokens,

@@ -1,7 +1,8 @@
 """Kernels compute block-sparse attention and know no method. Names load on first use, so `registry` needs no torch."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from anyreel.lazy import lazy_names
 
 if TYPE_CHECKING:
     from anyreel.kernels.diagnosis import kernel_statuses, self_test
@@ -33,8 +34,4 @@ _HOMES = {
     "self_test": "diagnosis",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_names(__name__, _HOMES)

@@ -15,6 +15,7 @@ from anyreel.kernels import cpp_abi as abi
 from anyreel.kernels.cpp_threads import openmp_entry
 from anyreel.kernels.protocol import Unavailable
 from anyreel.kernels.tables import BlockTable
+from anyreel.messages import dtype_name
 
 _FILE_NAME = "libanyreel.dll" if sys.platform == "win32" else "libanyreel.so"
 _REINSTALL = "reinstall anyreel with pip's --force-reinstall --no-deps --no-cache-dir"
@@ -117,7 +118,7 @@ def describe(
 ) -> abi.Attention:
     """The problem as the library reads it. It points into the tensors, and does not keep them alive."""
     batch, rows, heads, head_dim = out.shape
-    dtype = abi.DTYPES.index(str(q.dtype).removeprefix("torch."))
+    dtype = abi.DTYPES.index(dtype_name(q.dtype))
     problem = abi.Attention(isa, dtype, torch.get_num_threads(), openmp_entry(), batch, heads, rows, k.shape[1])
     problem.head_dim, problem.scale, problem.precision = head_dim, scale, abi.PRECISIONS.index(precision)
     problem.q, problem.k, problem.v = (abi.Tokens(x.data_ptr(), *x.stride()) for x in (q, k, v))

@@ -11,6 +11,7 @@ from anyreel.kernels.registry import AttentionProblem, check_precision
 from anyreel.kernels.selection import load_kernel, select_kernel
 from anyreel.kernels.tables import BlockTable
 from anyreel.kernels.usage import ACTIVE
+from anyreel.messages import dtype_name
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -92,9 +93,7 @@ def _problem(
     precision: str,
     features: tuple[bool, bool, bool, bool, bool],
 ) -> AttentionProblem:
-    return AttentionProblem(
-        str(device), str(dtype).removeprefix("torch."), *sizes, check_precision(precision), *features
-    )
+    return AttentionProblem(str(device), dtype_name(dtype), *sizes, check_precision(precision), *features)
 
 
 def _selects_nothing(table: BlockTable) -> bool:

@@ -12,6 +12,7 @@ from anyreel.errors import UnsupportedError
 from anyreel.kernels.linear.build import PLAIN, build_linear
 from anyreel.kernels.linear.exact import OnednnLinear
 from anyreel.kernels.linear.frozen import FrozenLinear
+from anyreel.messages import dtype_name
 from anyreel.platforms import Device
 
 # The name of each new layer, and the `nn.Linear` layers whose outputs it gives side by side.
@@ -89,7 +90,7 @@ def describe_linears(model: nn.Module) -> list[dict[str, Any]]:
             for child in layer.children():
                 visit(child)
             return
-        form = getattr(layer, "quantize", None) or str(layer.weight.dtype).removeprefix("torch.")
+        form = getattr(layer, "quantize", None) or dtype_name(layer.weight.dtype)
         kernel = getattr(layer, "kernel", PLAIN)
         row = rows.setdefault((form, kernel), {"format": form, "kernel": kernel, "layers": 0, "weights": 0, "bytes": 0})
         row["layers"] += 1

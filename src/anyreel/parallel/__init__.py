@@ -1,7 +1,8 @@
 """One video on many ranks. Names load on first use, so planning needs no torch."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from anyreel.lazy import lazy_names
 
 if TYPE_CHECKING:
     from anyreel.parallel.attention import attend
@@ -50,8 +51,4 @@ _HOMES = {
     "working_together": "together",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_names(__name__, _HOMES)

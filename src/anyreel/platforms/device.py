@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anyreel.errors import UnsupportedError
+from anyreel.messages import dtype_name
 from anyreel.platforms.facts import Capability, Defaults, DtypeChoice, Memory, Properties, Support
 
 if TYPE_CHECKING:
@@ -172,7 +173,7 @@ class Device:
             | {"async_output": supports.async_output, "quantizations": sorted(supports.quantizations)},
             "runtime_version": self.platform.runtime_version(),
             "driver_version": self.platform.driver_version(),
-            "dtype": str(choice.dtype).removeprefix("torch."),
+            "dtype": dtype_name(choice.dtype),
             "dtype_reason": choice.reason,
             "memory": asdict(self.memory()),
         }

@@ -9,6 +9,7 @@ from itertools import cycle
 import torch
 
 from anyreel.errors import SettingsError, UnsupportedError
+from anyreel.messages import warn_once
 from anyreel.platforms import registry
 from anyreel.platforms.base import Platform
 from anyreel.platforms.device import Device
@@ -35,7 +36,7 @@ def resolve_device(device: DeviceLike = None) -> Device:
         names = ", ".join(map(str, devices))
         raise SettingsError(f"There is no device {device!r}. Choose from: {names}. {reason or ''}".strip())
     if kind is None and (reason := registry.fallback_reason()):
-        _warn_once(f"Running on the CPU. {reason}")
+        warn_once(f"Running on the CPU. {reason}")
     _warn_of_cautions(platform)
     return devices[index]
 
@@ -100,8 +101,3 @@ def _platform_of(kind: str, device: object) -> Platform:
 def _warn_of_cautions(platform: Platform) -> None:
     for caution in platform.cautions():
         logger.warning("%s", caution)
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)

@@ -34,16 +34,18 @@ class Fleet:
         self._device = choice.device
         self._site: Site | None = None
         self._hardware: Hardware | None = None
+        self._measure: Callable[[], Hardware] | None = None  # where that needs no word from the ranks
         self.executors: list[Executor]
         if choice.launch is not None:
             launched = LaunchedExecutor(choice.launch, family, execution)
             self.executors, self._hardware = [launched], launched.hardware
         elif choice.executor == "inline":
-            self.executors, self._hardware = [InlineExecutor(Runner(family, execution))], Hardware.of(choice.device)
+            self.executors = [InlineExecutor(Runner(family, execution))]
+            self._measure = lambda: Hardware.of(choice.device)
         else:
             if choice.executor == "processes":
                 self._site = site = LocalSite(settings)
-                self._hardware = survey.to_plan_for(site.hardware())
+                self._measure = lambda: survey.to_plan_for(site.hardware())
             else:
                 from anyreel.workers.ray_site import RaySite
 
@@ -51,6 +53,8 @@ class Fleet:
             # A branch may move on while the workers run, and fresh ones must load what was planned.
             pinned = settings.model_copy(update={"revision": family.checkpoint.revision or settings.revision})
             self.executors = [SupervisedExecutor(self._site, n, pinned, execution) for n in range(settings.replicas)]
+        if self._measure is not None:
+            self._hardware = self._measure()
         self._replicas = Replicas(self.executors)
         self._closings = 0
         self._measuring = threading.Lock()
@@ -72,6 +76,13 @@ class Fleet:
             return self._hardware
         finally:
             self._measuring.release()
+
+    def finds_more_memory(self) -> bool:
+        """Look again, as when a request does not fit: another program may have held memory at the start."""
+        if self._measure is None or (before := self._hardware) is None:
+            return False
+        self._hardware = before.with_room_freed(self._measure())
+        return self._hardware != before
 
     def together(self, generate: Callable[[], Result]) -> Result:
         """Call `generate`, which carries out one request. Under torchrun, rank 0 alone does, for all."""

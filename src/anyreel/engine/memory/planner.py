@@ -10,10 +10,11 @@ from anyreel.engine.hardware import Hardware
 from anyreel.engine.memory.budget import Budget
 from anyreel.engine.memory.choices import Choice, choices, footprint_of
 from anyreel.engine.memory.peaks import Peak, is_cached, source_of, stage_peaks
-from anyreel.engine.memory.refusal import Trial, gigabytes, refusal
+from anyreel.engine.memory.refusal import Trial, refusal
 from anyreel.engine.memory.speed import Speed, find_speed
 from anyreel.families.base import Execution, Family, Job
 from anyreel.families.footprint import Footprint, Stage
+from anyreel.messages import gigabytes
 from anyreel.optimize.placement import Placement
 from anyreel.settings import EngineSettings
 

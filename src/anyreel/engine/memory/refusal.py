@@ -11,6 +11,7 @@ from anyreel.engine.memory.choices import Choice, choices, footprint_of
 from anyreel.errors import AnyreelError, UnsupportedError
 from anyreel.families.base import Execution, Family, Job
 from anyreel.families.sizes import SizeRule
+from anyreel.messages import gigabytes
 from anyreel.settings import EngineSettings
 
 _ANY_SIDE = SizeRule(16, 16)
@@ -70,10 +71,6 @@ def refusal(trial: Trial, unlimited: Budget) -> UnsupportedError:
         f"to {stage}, and {have}. "
         + (f"Any one of these would fit:{advice}" if advice else "Use a smaller model, or a device with more memory.")
     )
-
-
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.{2 if size < 1e10 else 1}f} GB"
 
 
 def _excess(choice: Choice, budget: Budget, stage: str | None = None) -> float:

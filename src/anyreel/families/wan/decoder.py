@@ -1,8 +1,7 @@
 """Wan's last stage: latents to pictures, one at a time, in memory that does not grow with the video."""
 
-import logging
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,11 +18,10 @@ from anyreel.families.wan.tiles import in_tiles
 from anyreel.families.wan.vae_costs import decoding_cost
 from anyreel.families.wan.vae_modes import computed
 from anyreel.families.wan.vae_shape import VaeShape, tile_starts
+from anyreel.messages import warn_once
 from anyreel.optimize.decoding import Decoding
 from anyreel.parallel import Team
 from anyreel.platforms import Device, resolve_device
-
-logger = logging.getLogger(__name__)
 
 _PLAIN_LAYERS = (nn.Conv2d, nn.Dropout, nn.Identity, nn.ModuleList, nn.Sequential, nn.SiLU)
 
@@ -150,7 +148,7 @@ def _decode(vae: AutoencoderKLWan, z: Tensor, return_dict: bool = True) -> Any:
     if torch.compiler.is_compiling():
         return AutoencoderKLWan._decode(vae, z, return_dict)
     if obstacle := _obstacle(vae, z):
-        _warn_once(f"Diffusers' own, slower Wan decoder runs, because {obstacle}.")
+        warn_once(f"Diffusers' own, slower Wan decoder runs, because {obstacle}.")
         return AutoencoderKLWan._decode(vae, z, return_dict)
     decoder = Decoder(vae, resolve_device(z.device))
     length = 1 + (z.shape[2] - 1) * 2 ** sum(vae.temperal_upsample[: len(vae.decoder.up_blocks) - 1])
@@ -193,8 +191,3 @@ def _is_stock(module: nn.Module) -> bool:
     known = type(module) in _PLAIN_LAYERS or type(module).__module__ == AutoencoderKLWan.__module__
     # The hooks of Accelerate and of Diffusers replace `forward` on the instance.
     return known and not ("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)

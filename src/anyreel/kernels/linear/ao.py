@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from anyreel.errors import UnsupportedError
 from anyreel.kernels.linear.frozen import FrozenLinear, padded
 from anyreel.kernels.linear.names import BYTES_PER_WEIGHT
+from anyreel.messages import dtype_name
 
 NAMES = ("fp8", "nvfp4")
 # Scaled products need sides that are multiples of 16 bytes, and torchao silently skips an fp8 layer with others.
@@ -17,7 +18,7 @@ _COLUMNS, _ROWS = 32, 16
 
 def check(quantize: str, dtype: torch.dtype) -> None:
     if dtype != torch.bfloat16:
-        name = str(dtype).removeprefix("torch.")
+        name = dtype_name(dtype)
         raise UnsupportedError(f"quantize {quantize!r} computes in bfloat16, not {name}. Choose that dtype, or int8.")
     _config(quantize)
 

@@ -9,6 +9,7 @@ from anyreel.kernels.requirements import Hardware, Package
 from anyreel.kernels.selection import load_kernel, unavailability
 from anyreel.kernels.tables import BlockTable
 from anyreel.kernels.vendors.base import HALF, VendorKernel, output_and_lse
+from anyreel.messages import dtype_name
 
 _FP8 = torch.float8_e4m3fn
 
@@ -125,7 +126,7 @@ class BestFlash(Kernel):
         precision: str,
         return_lse: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        (batch, queries, heads, head_dim), dtype = q.shape, str(q.dtype).removeprefix("torch.")
+        (batch, queries, heads, head_dim), dtype = q.shape, dtype_name(q.dtype)
         problem = AttentionProblem(
             str(q.device), dtype, batch, heads, queries, k.shape[1], head_dim, precision, lse=return_lse
         )

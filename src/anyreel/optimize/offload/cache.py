@@ -27,6 +27,7 @@ from anyreel.checkpoints import Component
 from anyreel.checkpoints.source import Progress
 from anyreel.errors import CheckpointError, SettingsError
 from anyreel.kernels.linear.build import LinearPlan
+from anyreel.messages import gigabytes
 from anyreel.optimize.offload.sources import BlockStore
 from anyreel.settings import Bytes
 
@@ -106,7 +107,7 @@ def cached(store: BlockStore, identity: Any, on_progress: Progress) -> CachedBlo
             return found
         if size > (limit := cache_limit()):
             raise NoRoomError(
-                f"they take {_gb(size)}, and the cache's limit is {_gb(limit)}. Raise ANYREEL_CACHE_LIMIT."
+                f"they take {gigabytes(size)}, and the cache's limit is {gigabytes(limit)}. Raise ANYREEL_CACHE_LIMIT."
             )
         folder.mkdir(parents=True, exist_ok=True)
         # Whoever comes second waits for the first one's file, and can be cancelled meanwhile.
@@ -164,7 +165,7 @@ def _make_room(folder: Path, size: int, limit: int) -> None:
     held, free = sum(entries.values()), shutil.disk_usage(folder).free
     if shortfall(0) > 0:  # Nothing is evicted in vain.
         raise NoRoomError(
-            f"they take {_gb(size)}, and {folder} has room for {_gb(max(0, size - shortfall(0)))}. "
+            f"they take {gigabytes(size)}, and {folder} has room for {gigabytes(max(0, size - shortfall(0)))}. "
             "Free some space, or set ANYREEL_CACHE to a folder on a larger disk."
         )
     kept = held
@@ -196,7 +197,3 @@ def _locked(path: Path, while_waiting: Callable[[], object]) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _gb(size: int) -> str:
-    return f"{size / 1e9:.1f} GB"
