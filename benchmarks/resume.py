@@ -48,7 +48,9 @@ def kill_and_resume(model: Path | str, settings: dict, folder: Path, share: floa
             return "the end", False
         with zipfile.ZipFile(state) as archive:
             seed = json.loads(archive.read("run.json"))["identity"]["seed"]
-        resumed = subprocess.run([*command, "--resume"], capture_output=True, text=True, check=True)
+        resumed = subprocess.run([*command, "--resume"], capture_output=True, text=True)
+        if resumed.returncode:
+            sys.exit(f"Resuming failed:\n{resumed.stderr}")
         expected = generator.generate(seed=seed).frames
     frames = np.stack([np.asarray(Image.open(path)) for path in resumed.stdout.splitlines()])
     identical = np.array_equal(frames.reshape(expected.shape), expected) and not state.parent.exists()
