@@ -1,19 +1,25 @@
 PYTHON ?= python3
+JOBS ?= 3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 SYSTEM_PACKAGES := $(shell cat tests/debian-packages.txt)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
+# The tests start many processes, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench system-tools
+.PHONY: demo test pytest lint bench system-tools
 
 demo: $(INSTALLED)
 	$(BIN)/anyreel generate "a red circle moving left" --model demo -o out/demo.mp4 --overwrite
 
-# Threads that spin while they wait make the tests several times slower on a busy machine. Tests of one file share
-# models and processes, so they stay together.
-test: lint system-tools
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+test:
+	$(MAKE) -j2 lint pytest
+
+# The models are tiny, so processes do better than threads, and a third fills the time that tests spend waiting. Tests
+# of one file share models and workers, so they stay together.
+pytest: $(INSTALLED) system-tools
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -28,7 +34,7 @@ bench: $(INSTALLED)
 # Here a C++ core that does not compile is an error; in a user's install it is a notice.
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc -type f)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]" -C cmake.define.ANYREEL_REQUIRE_KERNELS=ON
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]" -C cmake.define.ANYREEL_REQUIRE_KERNELS=ON
 	touch $@
 
 # A cross compiler and emulators, a browser, and network namespaces. Tests that lack their tool are skipped.

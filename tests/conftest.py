@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -8,6 +9,15 @@ import pytest
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["ANYREEL_CACHE"] = tempfile.mkdtemp(prefix="anyreel-cache-")
 atexit.register(shutil.rmtree, os.environ["ANYREEL_CACHE"], ignore_errors=True)
+
+
+gc.set_threshold(50_000)  # Importing makes millions of objects, and no garbage.
+
+
+def pytest_collection_finish():
+    """Every Generator collects garbage as it closes, which would walk all of torch and Diffusers each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -128,7 +128,12 @@ def compare(ranks, folder_of):
     def compare(model, layout, tolerance=1e-4, run=generate, **settings):
         settings = {"model": folder_of(model)} | REQUESTS[model] | settings
         if repr(settings) not in alone:
-            alone[repr(settings)] = generate(None, None, settings)
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)  # As each rank has. More would add in another order.
+            try:
+                alone[repr(settings)] = generate(None, None, settings)
+            finally:
+                torch.set_num_threads(threads)
         latents, frames, report = alone[repr(settings)]
         shared = settings | {"workers": layout.size, "parallel": layout.describe()}
         answers = ranks.run(layout.size, run, hardware_for(layout.size), shared)

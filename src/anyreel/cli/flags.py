@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NoReturn, get_args
 
 from pydantic.fields import FieldInfo
@@ -52,8 +51,6 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     for name, summary in _MODEL_COMMANDS.items():
-        if not find_spec(f"anyreel.cli.{name}"):
-            continue
         takes_prompt = name in ("generate", "plan")
         command = commands.add_parser(
             name,
