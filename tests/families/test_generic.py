@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import anyreel
 from anyreel import kernels
+from anyreel.checkpoints import open_checkpoint
 from anyreel.families.attention_setup import AttentionSetup
 from anyreel.families.generic import preparing
 from anyreel.families.generic.sdpa import intercept_sdpa
@@ -349,7 +350,7 @@ def test_real_ddpm_weights_match_stock_diffusers():
         result = generator.generate(seed=3, num_outputs=2, num_inference_steps=10)
         with pytest.raises(anyreel.SettingsError, match="does not take prompt"):
             generator.generate("a frog")
-    stock = diffusers.DDPMPipeline.from_pretrained(model)
+    stock = diffusers.DDPMPipeline.from_pretrained(open_checkpoint(model).folder)
     stock.set_progress_bar_config(disable=True)
     for output in range(2):
         images = stock(generator=torch.Generator().manual_seed(3 + output), num_inference_steps=10, output_type="np")

@@ -2,11 +2,14 @@
 
 import math
 
+import numpy as np
 import torch
 
 from anyreel.checkpoints.gguf_header import gguf_package
 from anyreel.checkpoints.headers import StoredTensor
 from anyreel.checkpoints.source import Source
+
+_ALIGNMENT = 64  # torch's own; the rounding of a matrix product can depend on it
 
 
 def value_dtype(tensor: StoredTensor) -> torch.dtype:
@@ -47,9 +50,15 @@ def _read_stored_rows(source: Source, tensor: StoredTensor, start: int, count: i
 
 def _read_bytes(source: Source, tensor: StoredTensor, start: int, count: int) -> torch.Tensor:
     # Plain reads, because the pages of a mapped file would count as resident memory until it is unmapped.
-    data = torch.empty(count, dtype=torch.uint8, device="cpu")
+    data = _aligned_bytes(count)
     with source.reading(tensor.path), (source.folder / tensor.path).open("rb") as file:
         file.seek(tensor.offset + start)
         if file.readinto(data.numpy().data) != count:
             raise source.truncated(tensor.path, "it shrank while it was being read")
     return data
+
+
+def _aligned_bytes(count: int) -> torch.Tensor:
+    """torch would ask for aligned memory, for which glibc does not reuse the hole that the last slice left."""
+    room = np.empty(count + _ALIGNMENT, np.uint8)
+    return torch.from_numpy(room[-room.ctypes.data % _ALIGNMENT :])[:count]
