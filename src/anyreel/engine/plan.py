@@ -140,7 +140,7 @@ def plan_request(family: Family, execution: Execution, given: Given, hardware: H
     shape = family.attention_shape(request)
     kernel = _plan_attention(execution, shape, request, lse=parallel.layout.ring > 1)
     if kernel and kernel.variant == "avx2" and execution.speedups.attention.precision == "int8":
-        warnings.append("Without VNNI, int8 attention is no faster than exact. Leave attention_precision out.")
+        warnings.append("Without VNNI, int8 attention may be no faster than exact. Time it both ways.")
     model = {
         "name": checkpoint.name,
         "revision": checkpoint.revision,
