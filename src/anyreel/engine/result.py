@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from anyreel.errors import OutputError
-from anyreel.media import OutputPlan, plan_output
+from anyreel.media import plan_output
 from anyreel.settings import DEFAULT_FPS
 
 # They say where things are on one machine, not what was made.
@@ -40,9 +40,6 @@ class Result:
         target = plan_output(
             path, outputs=outputs, frames=frames, width=width, height=height, grid=grid, overwrite=overwrite
         )
-        return self._write(target)
-
-    def _write(self, target: OutputPlan) -> list[Path]:
         settings = recorded_settings(self.report)
         try:
             self.paths = target.write(self.frames, fps=settings.get("fps", DEFAULT_FPS), metadata=settings)
