@@ -13,7 +13,8 @@
 extern "C" {
 #endif
 
-enum { ANYREEL_ABI_VERSION = 2, ANYREEL_MAX_HEAD_DIM = 256 };
+enum { ANYREEL_ABI_VERSION = 3, ANYREEL_MAX_HEAD_DIM = 256 };
+enum { ANYREEL_MAX_WINDOWS = 3, ANYREEL_CHANNEL_GROUP = 16, ANYREEL_ROTATION_BLOCK = 64 };
 enum { ANYREEL_FLOAT32, ANYREEL_BFLOAT16, ANYREEL_DTYPES };
 enum { ANYREEL_NATIVE, ANYREEL_INT8 };
 enum { ANYREEL_OK, ANYREEL_PAUSED, ANYREEL_OUT_OF_MEMORY, ANYREEL_INVALID_ARGUMENT };
@@ -34,8 +35,13 @@ typedef struct {
 typedef void (*AnyreelParallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 
 typedef struct {
-    int64_t isa, dtype, threads;
+    int64_t threads;
     AnyreelParallel parallel; /* null: start threads of our own */
+} AnyreelTeam;
+
+typedef struct {
+    int64_t isa, dtype;
+    AnyreelTeam team;
 
     /* With query_rows or key_rows, `queries` or `keys` is the length of that list. */
     int64_t batch, heads, queries, keys, head_dim;
@@ -54,6 +60,46 @@ typedef struct {
     float* lse; /* contiguous [batch, queries, heads]; optional */
 } AnyreelAttention;
 
+/* The sum of 3x3 convolutions of some windows. Columns are padded with zeros; rows are not. All arrays are contiguous
+   and in `dtype`, and both numbers of channels are multiples of ANYREEL_CHANNEL_GROUP. */
+typedef struct {
+    int64_t isa, dtype;
+    AnyreelTeam team;
+    int64_t rows, width, inputs, outputs, window_count;
+    int64_t phase;   /* 0 to 3: the place of the first row in its tile. It changes only the rounding. */
+    int64_t doubled; /* 1: a window's pixels count twice each way, except that its first and last rows count once */
+    int64_t adds;    /* 1: add to what `out` holds */
+    const void* windows[ANYREEL_MAX_WINDOWS]; /* each [rows + 2, width, inputs], once doubled */
+    const void* weights;                      /* [windows, 3, 3, inputs, outputs] */
+    const void* bias;                         /* [outputs]; optional */
+    void* out;                                /* [rows, width, outputs] */
+} AnyreelConvolution;
+
+/* Rotates each block of ANYREEL_ROTATION_BLOCK inputs by `signs` and a Hadamard matrix, and rounds each row to bytes. */
+typedef struct {
+    int64_t isa, dtype;
+    AnyreelTeam team;
+    int64_t rows, inputs, row_stride;
+    const void* x;      /* [rows, inputs] in `dtype` */
+    const float* signs; /* a factor for each input of a block */
+    uint8_t* bytes;     /* [rows, inputs in whole blocks]; 128 stands for zero */
+    float* steps;       /* [rows]; NaN for a row that is not finite */
+} AnyreelRounding;
+
+/* A linear layer on what AnyreelRounding gives. On x86, no pair of weights may add up to more than 128 either way. */
+typedef struct {
+    int64_t isa, dtype;
+    AnyreelTeam team;
+    int64_t rows, width, outputs;
+    const uint8_t* bytes;       /* [rows, width] */
+    const float* steps;         /* [rows] */
+    const int8_t* weights;      /* [outputs, width] */
+    const float* weight_steps;  /* [outputs] */
+    const int32_t* weight_sums; /* [outputs] */
+    const float* bias;          /* [outputs]; optional */
+    void* out;                  /* [rows, outputs] in `dtype` */
+} AnyreelProduct;
+
 typedef struct AnyreelJob AnyreelJob;
 
 ANYREEL_API int anyreel_abi_version(void);
@@ -69,6 +115,11 @@ ANYREEL_API const char* anyreel_int8_name(int isa);
    answer, end with anyreel_attention_free. `problem` is read on the first call, its buffers on every call. */
 ANYREEL_API int anyreel_attention_run(const AnyreelAttention* problem, double seconds, AnyreelJob** job);
 ANYREEL_API void anyreel_attention_free(AnyreelJob* job);
+
+ANYREEL_API int anyreel_convolve(const AnyreelConvolution* problem);
+ANYREEL_API int anyreel_round(const AnyreelRounding* problem);
+/* Only where anyreel_int8_name is avx2 or neon_dot. */
+ANYREEL_API int anyreel_multiply(const AnyreelProduct* problem);
 
 /* Runs attention's multiply-add on registers alone. Returns the floating-point operations done, 0 if it cannot run. */
 ANYREEL_API double anyreel_peak_loop(int isa, int dtype, int64_t iterations);

@@ -64,10 +64,40 @@ const AttentionOps* attention_ops(int64_t isa, int64_t dtype, int64_t precision)
     return extension ? &extension->attention : nullptr;
 }
 
+constexpr int64_t kMaxSide = 1 << 29;
+
+bool fits(const AnyreelTeam& team) { return within(team.threads, 1, 1 << 16); }
+
 bool sizes_fit(const AnyreelAttention& p) {
     constexpr int64_t kMaxTokens = 1 << 29;  // indices stay within int32 after padding
     return p.batch >= 0 && p.heads >= 0 && within(p.queries, 0, kMaxTokens) && within(p.keys, 0, kMaxTokens) &&
-           within(p.head_dim, 1, ANYREEL_MAX_HEAD_DIM) && within(p.threads, 1, 1 << 16);
+           within(p.head_dim, 1, ANYREEL_MAX_HEAD_DIM) && fits(p.team);
+}
+
+bool sizes_fit(const AnyreelConvolution& p) {
+    const auto is_channels = [](int64_t n) { return within(n, 1, 1 << 16) && n % kChannelGroup == 0; };
+    return within(p.rows, 0, kMaxSide) && within(p.width, 0, kMaxSide) && is_channels(p.inputs) &&
+           is_channels(p.outputs) && within(p.window_count, 1, ANYREEL_MAX_WINDOWS) &&
+           within(p.phase, 0, kTileSide - 1) && within(p.doubled, 0, 1) && !(p.doubled && (p.rows | p.width) % 2);
+}
+
+bool sizes_fit(const AnyreelRounding& p) { return p.rows >= 0 && within(p.inputs, 1, kMaxSide); }
+
+bool sizes_fit(const AnyreelProduct& p) {
+    constexpr int64_t kMaxWidth = 1 << 16;  // sums stay within int32
+    return p.rows >= 0 && p.outputs >= 0 && within(p.width, 1, kMaxWidth) && p.width % kRotationBlock == 0;
+}
+
+template <class Problem, class Work>
+int run(const Problem& p, const Work& work) {
+    if (!supported(p.isa) || !within(p.dtype, 0, ANYREEL_DTYPES - 1) || !fits(p.team) || !sizes_fit(p))
+        return ANYREEL_INVALID_ARGUMENT;
+    try {
+        work();
+        return ANYREEL_OK;
+    } catch (const std::bad_alloc&) {
+        return ANYREEL_OUT_OF_MEMORY;
+    }
 }
 
 }  // namespace
@@ -103,6 +133,20 @@ int anyreel_attention_run(const AnyreelAttention* problem, double seconds, Anyre
 }
 
 void anyreel_attention_free(AnyreelJob* job) { delete job; }
+
+int anyreel_convolve(const AnyreelConvolution* problem) {
+    return run(*problem, [&] { convolve(*problem, built(problem->isa)->floats->convolution); });
+}
+
+int anyreel_round(const AnyreelRounding* problem) {
+    return run(*problem, [&] { round_rows(*problem, built(problem->isa)->floats->round_row); });
+}
+
+int anyreel_multiply(const AnyreelProduct* problem) {
+    const Int8Extension* extension = int8_extension(problem->isa);
+    if (!extension || !extension->product.multiply) return ANYREEL_INVALID_ARGUMENT;
+    return run(*problem, [&] { multiply(*problem, extension->product); });
+}
 
 double anyreel_peak_loop(int isa, int dtype, int64_t iterations) {
     const AttentionOps* ops = attention_ops(isa, dtype, ANYREEL_NATIVE);

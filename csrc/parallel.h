@@ -11,9 +11,13 @@
 
 namespace anyreel {
 
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 struct Team {
     int threads;
     AnyreelParallel openmp;
+
+    explicit Team(const AnyreelTeam& team) : threads(int(team.threads)), openmp(team.parallel) {}
 
     // Calls body(i), which must not throw, once for each i below count.
     template <class Body>

@@ -7,38 +7,12 @@
 namespace anyreel {
 namespace {
 
-// A record's keys, or four dimensions of the values, by Vectors: integer sums in registers.
-template <class F, int Vectors>
-struct IntegerBlock {
-    using S = typename F::Simd;
-    static_assert(S::kRows == F::kPack);
-    typename S::Ints sums[S::kRows][Vectors];
-
-    // f(sum, row, vector)
-    template <class Function>
-    ANYREEL_INLINE void each(const Function& f) {
-        unroll<S::kRows>([&](auto row) { unroll<Vectors>([&](auto v) { f(sums[row][v], row, v); }); });
-    }
-
-    // sums[row] += the sum over steps of panel[step] . *word(step, row)
-    template <auto dot, class Word>
-    ANYREEL_INLINE void multiply(const float* panel, int64_t steps, const Word& word) {
-        for (int64_t step = 0; step < steps; ++step, panel += Vectors * S::kLanes) {
-            typename S::Ints operand[Vectors];
-            unroll<Vectors>([&](auto v) { operand[v] = S::as_ints(S::load(panel + v * S::kLanes)); });
-            unroll<S::kRows>([&](auto row) {
-                const auto bytes = S::splat_ints(int32_t(F::bits_of(*word(step, row))));
-                unroll<Vectors>([&](auto v) { sums[row][v] = dot(operand[v], bytes, sums[row][v]); });
-            });
-        }
-    }
-};
-
 // Writes the tile's scores, and raises `largest`.
 template <class F, int Vectors>
 ANYREEL_LEAF void int8_scores(const Layout& layout, const Tile& tile, const float* queries, float* scores,
                               float* largest, Prefetcher<F>& prefetcher) {
     using S = typename F::Simd;
+    static_assert(S::kRows == F::kPack, "a block is a record's keys");
     constexpr int kWidth = Vectors * S::kLanes;
     const int64_t words = layout.key_words, stride = words + F::kKeyExtras;
     const float* const query_steps = queries + (words + F::kQueryStep) * kWidth;
@@ -47,7 +21,7 @@ ANYREEL_LEAF void int8_scores(const Layout& layout, const Tile& tile, const floa
         prefetcher.take_turn();
         const float* const keys = tile.records[record];
         const auto extra = [&](int row, int which) -> const float& { return keys[row * stride + words + which]; };
-        IntegerBlock<F, Vectors> block;
+        IntegerBlock<S, Vectors> block;
         block.each([&](auto& sum, int row, int) {
             sum = S::splat_ints(S::kQueryOffset ? int32_t(F::bits_of(extra(row, F::kOffsetSum))) : 0);
         });
@@ -123,7 +97,7 @@ ANYREEL_LEAF void int8_values(const Layout& layout, const Tile& tile, const floa
     for (int dim = 0; dim < dims; dim += S::kRows) {
         prefetcher.take_turn();
         const int64_t offset = values_offset<F>(layout) + dim;
-        IntegerBlock<F, Vectors> block;
+        IntegerBlock<S, Vectors> block;
         block.each([](auto& sum, int, int) { sum = S::splat_ints(0); });
         block.template multiply<S::dot_values>(
             weights, tile.count, [&](int64_t step, int row) { return tile.records[step] + offset + row; });

@@ -14,15 +14,13 @@ constexpr int64_t kMinWaveBytesPerThread = 256 << 10;
 constexpr int64_t kMaxWaveBytes = 256 << 20;  // unless one head needs more
 constexpr int kRecordsPerChunk = 64;
 
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 }  // namespace
 
 AttentionJob::AttentionJob(const AnyreelAttention& problem, const AttentionOps& ops)
     : problem_(problem),
       ops_(ops),
       layout_(ops.layout(int(problem.head_dim), float(problem.scale))),
-      team_{int(problem.threads), problem.parallel},
+      team_(problem.team),
       head_count_(problem.queries ? problem.batch * problem.heads : 0) {
     if (head_count_ == 0) return;
     if (double(head_count_) * problem.queries * problem.keys * problem.head_dim * 2 < kMinParallelProducts)

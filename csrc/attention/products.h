@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/packing.h"
+#include "simd/block.h"
 
 namespace anyreel {
 namespace {
@@ -16,39 +17,6 @@ struct Prefetcher {
     void take_turn() {
         for (credit += tile.count; credit >= turns && fetched < tile.count; credit -= turns, ++fetched)
             for (int word = 0; word < record_words; word += kLineWords) F::Simd::prefetch(tile.records[fetched] + word);
-    }
-};
-
-// Rows x Vectors sums, in registers.
-template <class F, int Rows, int Vectors>
-struct Block {
-    using S = typename F::Simd;
-    typename F::Vec sums[Rows][Vectors];
-
-    // f(sum, row, vector)
-    template <class Function>
-    ANYREEL_INLINE void each(const Function& f) {
-        unroll<Rows>([&](auto row) { unroll<Vectors>([&](auto v) { f(sums[row][v], row, v); }); });
-    }
-
-    // sums[row] = the sum over steps of word(step, row) * panel[step]
-    template <class Word>
-    ANYREEL_INLINE void multiply(const float* panel, int64_t steps, const Word& word) {
-        each([](auto& sum, int, int) { sum = S::splat(0.f); });
-        ANYREEL_UNROLL_STEPS
-        for (int64_t step = 0; step < steps; ++step, panel += Vectors * S::kLanes) {
-            typename F::Vec operand[Vectors];
-            unroll<Vectors>([&](auto v) { operand[v] = S::load(panel + v * S::kLanes); });
-            unroll<Rows>([&](auto row) {
-                const auto scalar = S::splat(word(step, row));
-                unroll<Vectors>([&](auto v) { sums[row][v] = F::multiply_add(operand[v], scalar, sums[row][v]); });
-            });
-        }
-    }
-
-    template <class Pointer>
-    static Pointer at(Pointer rows, int row, int v) {
-        return rows + (row * Vectors + v) * S::kLanes;
     }
 };
 

@@ -1,11 +1,14 @@
 #include "simd/avx2.h"
 
 #include "attention/kernel.h"
+#include "convolution/kernel.h"
 #include "isa/isa.h"
+#include "linear/rounding.h"
 
 namespace anyreel {
 
 constexpr AttentionOps kAttention = attention_ops<Float32<Avx2>>();
-const InstructionSet kAvx2 = {"avx2", kHasAvx2, {&kAttention, &kAttention}};
+constexpr FloatOps kFloats = {convolution_ops<Avx2>(), round_row<Avx2>};
+const InstructionSet kAvx2 = {"avx2", kHasAvx2, {&kAttention, &kAttention}, &kFloats};
 
 }  // namespace anyreel

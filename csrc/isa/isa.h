@@ -7,14 +7,23 @@
 
 #include "anyreel.h"
 #include "attention/ops.h"
+#include "convolution/ops.h"
 #include "cpu.h"
+#include "linear/ops.h"
 
 namespace anyreel {
+
+// Kernels that compute in float32, whatever their inputs' dtype.
+struct FloatOps {
+    ConvolutionOps convolution;
+    RoundRow round_row;
+};
 
 struct InstructionSet {
     const char* name;
     CpuFeature needs;
     const AttentionOps* attention[ANYREEL_DTYPES];
+    const FloatOps* floats;
 };
 
 // CPUs gained 8-bit products apart from their vector width, so these are detected apart.
@@ -23,10 +32,12 @@ struct Int8Extension {
     CpuFeature needs;
     unsigned serves;  // the `needs` of the instruction sets that may use it
     AttentionOps attention;
+    ProductOps product;  // null where oneDNN is left to do it
 };
 
 extern const Int8Extension kAvx512Vnni, kAvx2Int8, kNeonDot;
 extern const InstructionSet kAvx512Bf16, kAvx512, kAvx2, kNeon;
 extern const AttentionOps kAvx512Attention;  // also serves avx512_bf16's fp32 inputs
+extern const FloatOps kAvx512Floats;
 
 }  // namespace anyreel

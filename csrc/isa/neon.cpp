@@ -1,11 +1,14 @@
 #include "simd/neon.h"
 
 #include "attention/kernel.h"
+#include "convolution/kernel.h"
 #include "isa/isa.h"
+#include "linear/rounding.h"
 
 namespace anyreel {
 
 constexpr AttentionOps kAttention = attention_ops<Float32<Neon>>();
-const InstructionSet kNeon = {"neon", kHasNeon, {&kAttention, &kAttention}};
+constexpr FloatOps kFloats = {convolution_ops<Neon>(), round_row<Neon>};
+const InstructionSet kNeon = {"neon", kHasNeon, {&kAttention, &kAttention}, &kFloats};
 
 }  // namespace anyreel

@@ -13,6 +13,8 @@ struct Avx2Int8 : Avx2 {
     // What a query's bytes are raised by, and the largest weight. vpmaddubsw adds two products in 16 bits, and cannot
     // saturate while no factor exceeds 127.
     static constexpr int kQueryOffset = 0, kWeightLevels = 127;
+    // Whether dot_values takes its first bytes as unsigned.
+    static constexpr bool kUnsignedInputs = true;
 
     static Ints as_ints(Vec a) { return _mm256_castps_si256(a); }
     static Ints splat_ints(int x) { return _mm256_set1_epi32(x); }

@@ -38,6 +38,13 @@ ANYREEL_INLINE void widen_row(const Element* __restrict from, int64_t stride, in
         for (int i = 0; i < count; ++i) to[i] = widen(from[i * stride]);
 }
 
+// `count` elements from `index` on: where they lie if they are floats, and otherwise widened into `room`.
+ANYREEL_INLINE const float* as_floats(const void* array, int64_t index, int dtype, int count, float* room) {
+    if (dtype == ANYREEL_FLOAT32) return static_cast<const float*>(array) + index;
+    widen_row(static_cast<const Bf16*>(array) + index, 1, count, room);
+    return room;
+}
+
 ANYREEL_INLINE void store_scaled_row(const float* __restrict from, float factor, int count, int dtype, void* to) {
     if (dtype == ANYREEL_BFLOAT16)
         for (int i = 0; i < count; ++i) static_cast<Bf16*>(to)[i] = round_to_bf16(from[i] * factor);

@@ -5,6 +5,8 @@
 #include <intrin.h>
 #endif
 
+#include "simd/compiler.h"
+
 namespace anyreel {
 namespace {
 
@@ -30,7 +32,7 @@ struct Neon {
         second = vzip2q_f32(a, b);
     }
 
-    static void prefetch(const void* p) {
+    static ANYREEL_INLINE void prefetch(const void* p) {
 #ifdef _MSC_VER
         __prefetch(p);
 #else

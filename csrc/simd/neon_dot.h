@@ -9,6 +9,7 @@ namespace {
 struct NeonDot : Neon {
     using Ints = int32x4_t;
     static constexpr int kRows = 4, kQueryOffset = 0, kWeightLevels = 127;
+    static constexpr bool kUnsignedInputs = false;
 
     static Ints as_ints(Vec a) { return vreinterpretq_s32_f32(a); }
     static Ints splat_ints(int x) { return vdupq_n_s32(x); }

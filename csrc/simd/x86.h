@@ -11,11 +11,14 @@
 #include <immintrin.h>
 #endif
 
+#include "simd/compiler.h"
+
 namespace anyreel {
 namespace {
 
 struct X86 {
-    static void prefetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T1); }
+    // Inlined by force: GCC takes a function that only prefetches to have no effect, and drops the calls.
+    static ANYREEL_INLINE void prefetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T1); }
 
     // Large logits make denormal weights, and many x86 cores take over a hundred cycles for each.
     class FlushDenormals {

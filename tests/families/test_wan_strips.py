@@ -17,15 +17,20 @@ from torch.utils.flop_counter import FlopCounterMode
 from anyreel import platforms
 from anyreel.checkpoints import load_model, open_checkpoint
 from anyreel.errors import OutputError, SettingsError
-from anyreel.families.wan import shelf, strips, winograd
+from anyreel.families.wan import shelf, strips
 from anyreel.families.wan.bands import Storage
+from anyreel.families.wan.decoder_layers import DoubleSize, Residuals
 from anyreel.families.wan.vae_costs import decoding_cost, decodings
-from anyreel.families.wan.vae_shape import VaeShape, tile_starts
+from anyreel.families.wan.vae_shape import FAR, VaeShape, tile_starts
+from anyreel.kernels import winograd
 from anyreel.media import scratch
 from anyreel.optimize.decoding import Decoding
 from anyreel.parallel import Team
 from tests.families.wan_vaes import CONFIGS, as_video, assert_same, make_decoder, make_vae, noise
 from tests.parity import relative_error
+
+# Wide enough for the C++ kernel.
+WIDE = {"small": {"base_dim": 32}, "wan2.2": {"decoder_base_dim": 16, "num_res_blocks": 1}}
 
 
 @pytest.fixture(autouse=True)
@@ -60,19 +65,42 @@ def test_strips_in_bfloat16_err_as_whole_frames_do():
     assert cut < 1.2 * whole
 
 
-@pytest.mark.parametrize("width", [4, 6])
-def test_winograds_convolution_matches_stock_whole_and_in_strips(width, monkeypatch):
-    if not Storage.on(platforms.resolve_device("cpu"), torch.float32).accumulates_in_place():
-        pytest.skip("needs oneDNN")
-    calls, add = [], winograd.add_convolution
-    monkeypatch.setattr(winograd, "add_convolution", lambda *given: calls.append(1) or add(*given))
-    for name, value in {"FEWEST_CHANNELS": 4, "GROUPS_AT_ONCE": 40, "MOST_THREADS": math.inf}.items():
-        monkeypatch.setattr(winograd, name, value)
-    vae = make_vae()
-    z = noise(vae, 2, 5, width)
-    for decoding in (Decoding(), Decoding(3)):
-        assert_same(as_video(make_decoder(vae)(z[0], decoding)), vae.decode(z).sample)
-    assert calls
+@pytest.mark.parametrize("name", WIDE)
+def test_winograds_convolution_matches_stock_whole_and_in_strips(name, monkeypatch):
+    calls, convolve = [], winograd.convolve
+    vae = make_vae(name, **WIDE[name])
+    z, decoder = noise(vae, 3, 5, 3), make_decoder(vae)
+    monkeypatch.setattr(winograd, "convolve", lambda *given, **how: calls.append(how) or convolve(*given, **how))
+    expected = vae.decode(z).sample
+    for decoding in (Decoding(), Decoding(2)):
+        assert_same(as_video(decoder(z[0], decoding)), expected)
+    assert {option for how in calls for option in how} == {"adds", "doubled", "first_row"}
+
+
+def test_winograds_tiles_line_up_across_tall_strips():
+    vae = make_vae(**WIDE["small"])
+    storage, shape = Storage.on(platforms.resolve_device("cpu"), torch.float32), VaeShape.of(vae.config)
+    level = vae.decoder.up_blocks[0]
+    # These are all Winograd's. Whether oneDNN's layers round alike at any height is up to the CPU.
+    layers = [Residuals(level.resnets, storage), DoubleSize(level.upsamplers[0].resample[1], storage)]
+    frames = torch.randn(2, 1, 64, 31, 4, generator=torch.Generator().manual_seed(0))
+
+    def run(spans):
+        with shelf.Shelf(0) as kept:
+            cut = strips.Strips(spans, Team(), platforms.resolve_device("cpu"), storage, kept)
+            return torch.stack([frame.clone() for frame in cut.run(layers, frames.__iter__, lambda: None)])
+
+    whole = run(shape.decoder_strips(31, None))
+    assert torch.equal(run(shape.decoder_strips(31, 11)), whole)
+    assert not torch.equal(run([(-FAR, 13), (13, FAR)]), whole)
+
+
+def test_winograd_in_bfloat16_errs_no_more_than_stock():
+    vae = make_vae(**WIDE["small"]).to(torch.bfloat16)
+    z = noise(vae, 2, 3, 3)
+    ours, stock = as_video(make_decoder(vae)(z[0])), vae.decode(z).sample
+    exact = vae.float().decode(z.float()).sample
+    assert relative_error(ours, exact) < 1.1 * relative_error(stock, exact)
 
 
 def test_a_broken_seam_shows(monkeypatch):

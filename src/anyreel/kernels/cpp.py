@@ -1,6 +1,7 @@
 """The CPU kernel in C++: which instruction set it uses, and which problems it leaves to SDPA."""
 
 import logging
+from collections.abc import Callable
 from functools import cache
 
 from torch import Tensor
@@ -8,10 +9,11 @@ from torch import Tensor
 from anyreel import env
 from anyreel.errors import SettingsError, suggest
 from anyreel.kernels import cpp_abi as abi
-from anyreel.kernels.cpp_library import CppUnavailableError, Library, load_library, self_check
+from anyreel.kernels.cpp_library import Core, CppUnavailableError, Library, load_library, self_check
 from anyreel.kernels.protocol import Kernel, Needs, Unavailable
 from anyreel.kernels.registry import AttentionProblem
 from anyreel.kernels.tables import BlockTable
+from anyreel.messages import warn_once
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,18 @@ def _fastest_isa(library: Library) -> str:
     if failures:
         raise CppUnavailableError("; ".join(failures), "reinstall anyreel with another compiler, named in CXX")
     raise CppUnavailableError("this CPU lacks AVX2 with FMA", "use a newer CPU, or pass its features on to this VM")
+
+
+def checked_core(check: Callable[[Core], str | None]) -> Core | None:
+    """For a kernel other than attention: the core, if it is there and `check` finds no fault with it."""
+    try:
+        core = Core(load_library(), choose_isa(load_library()))
+    except CppUnavailableError:  # Attention's choice of kernel reports this.
+        return None
+    if failure := check(core):
+        warn_once(f"A slower kernel takes the place of the C++ one, because {failure}.")
+        return None
+    return core
 
 
 class CppKernel(Kernel):

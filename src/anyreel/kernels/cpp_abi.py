@@ -3,13 +3,15 @@
 import ctypes
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
 
-VERSION = 2
+VERSION = 3
 MAX_HEAD_DIM = 256
+CHANNEL_GROUP = 16
 DTYPES = ("float32", "bfloat16")
 PRECISIONS = ("native", "int8")
 OK, PAUSED, OUT_OF_MEMORY, INVALID_ARGUMENT = range(4)
 
 TABLE_ARRAYS = ("query_blocks", "key_blocks", "selected", "counts", "query_rows", "key_rows")
+WINDOWS = ("window_0", "window_1", "window_2")
 
 
 def _fields(kind: type, *names: str) -> list[tuple[str, type]]:
@@ -24,10 +26,14 @@ class PerHead(ctypes.Structure):
     _fields_ = (("data", c_void_p), *_fields(c_int64, "batch_stride", "head_stride"))
 
 
-class Attention(ctypes.Structure):
+class Problem(ctypes.Structure):
+    """What each of the others starts with."""
+
+    _fields_ = (*_fields(c_int64, "isa", "dtype", "threads"), ("parallel", c_void_p))
+
+
+class Attention(Problem):
     _fields_ = (
-        *_fields(c_int64, "isa", "dtype", "threads"),
-        ("parallel", c_void_p),
         *_fields(c_int64, "batch", "heads", "queries", "keys", "head_dim"),
         ("scale", c_double),
         ("precision", c_int64),
@@ -36,6 +42,27 @@ class Attention(ctypes.Structure):
         *_fields(c_int64, "sparse", "query_block_count", "key_block_count", "width"),
         *_fields(PerHead, *TABLE_ARRAYS),
         *_fields(c_void_p, "out", "lse"),
+    )
+
+
+class Convolution(Problem):
+    function = "anyreel_convolve"
+    _fields_ = (
+        *_fields(c_int64, "rows", "width", "inputs", "outputs", "window_count", "phase", "doubled", "adds"),
+        *_fields(c_void_p, *WINDOWS, "weights", "bias", "out"),
+    )
+
+
+class Rounding(Problem):
+    function = "anyreel_round"
+    _fields_ = (*_fields(c_int64, "rows", "inputs", "row_stride"), *_fields(c_void_p, "x", "signs", "bytes", "steps"))
+
+
+class Product(Problem):
+    function = "anyreel_multiply"
+    _fields_ = (
+        *_fields(c_int64, "rows", "width", "outputs"),
+        *_fields(c_void_p, "bytes", "steps", "weights", "weight_steps", "weight_sums", "bias", "out"),
     )
 
 
@@ -48,6 +75,9 @@ def declare(library: ctypes.CDLL) -> None:
         (library.anyreel_int8_name, c_char_p, (c_int,)),
         (library.anyreel_attention_run, c_int, (POINTER(Attention), c_double, POINTER(c_void_p))),
         (library.anyreel_attention_free, None, (c_void_p,)),
+        (library.anyreel_convolve, c_int, (POINTER(Convolution),)),
+        (library.anyreel_round, c_int, (POINTER(Rounding),)),
+        (library.anyreel_multiply, c_int, (POINTER(Product),)),
         (library.anyreel_peak_loop, c_double, (c_int, c_int, c_int64)),
     ):
         function.restype, function.argtypes = result, arguments

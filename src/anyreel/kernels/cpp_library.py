@@ -5,6 +5,7 @@ import math
 import sys
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -88,6 +89,24 @@ class Library:
         self._run(describe(self.built.index(isa), q, k, v, scale, key_bias, table, precision, out, lse))
         return out, lse
 
+    def call(
+        self,
+        isa: str,
+        problem: abi.Convolution | abi.Rounding | abi.Product,
+        dtype: torch.dtype,
+        **arrays: Tensor | None,
+    ) -> None:
+        """Solve a problem whose sizes are filled in. `arrays` are its pointers by name, and are trusted."""
+        problem.isa, problem.dtype = self.built.index(isa), abi.DTYPES.index(dtype_name(dtype))
+        problem.threads, problem.parallel = torch.get_num_threads(), openmp_entry()
+        for name, array in arrays.items():
+            setattr(problem, name, None if array is None else array.data_ptr())
+        status = getattr(self._c, problem.function)(problem)
+        if status == abi.OUT_OF_MEMORY:
+            raise MemoryError(f"Out of memory in {problem.function}. Free some memory, or ask for a smaller size.")
+        if status != abi.OK:
+            raise UnsupportedError(f"{problem.function} cannot take these sizes on {isa} here.")
+
     def _run(self, problem: abi.Attention) -> None:
         job = ctypes.c_void_p()
         try:
@@ -102,6 +121,13 @@ class Library:
         if status == abi.OUT_OF_MEMORY:
             raise MemoryError(f"Out of memory for attention over {size}. Free some memory, or use fewer tokens.")
         raise UnsupportedError(f"The cpp attention kernel cannot take {size} on {self.built[problem.isa]} here.")
+
+
+class Core(NamedTuple):
+    """A library, and the instruction set to use."""
+
+    library: Library
+    isa: str
 
 
 def describe(

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-# Enough rows for a matrix product to reach full speed.
-_CPU_ROWS = 1024
+# Enough rows for a matrix product to reach full speed. With 1,024, Wan's feed-forward would make tensors of over 32 MB,
+# for each of which glibc asks the system for fresh pages.
+_CPU_ROWS = 768
 # An accelerator pays for each launch and a compiler for each repeat, and both fuse or stream the small operations.
 _OTHER_ROWS = 16384
 # When memory is short. Products of this many rows are still near full speed.

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from anyreel.families.wan.vae_shape import FAR, clipped
+from anyreel.kernels import winograd
+from anyreel.kernels.cpp_library import Core
 from anyreel.platforms import Device
 
 # Takes a band's last two rows, and gives the two above its first; None at the top.
@@ -27,11 +29,18 @@ class Storage:
     device: torch.device
     dtype: torch.dtype
     memory_format: torch.memory_format
+    winograd: Core | None = None  # for the 3×3 convolutions that suit it
 
     @classmethod
     def on(cls, device: Device, dtype: torch.dtype) -> "Storage":
-        memory_format = torch.channels_last if device.defaults().vae_channels_last else torch.contiguous_format
-        return cls(device.torch_device, dtype, memory_format)
+        if not device.defaults().vae_channels_last:
+            return cls(device.torch_device, dtype, torch.contiguous_format)
+        core = winograd.core_for(dtype) if device.torch_device.type == "cpu" else None
+        return cls(device.torch_device, dtype, torch.channels_last, core)
+
+    @property
+    def winograd_threads(self) -> int:
+        return torch.get_num_threads() if self.winograd else 0
 
     def copy(self, tensor: Tensor) -> Tensor:
         memory_format = self.memory_format if tensor.ndim == 4 else torch.contiguous_format
@@ -78,6 +87,10 @@ class Band:
     @property
     def lagged_rows(self) -> int:
         return len(clipped(self.start - 1, self.stop - 1, self.height))
+
+    def rows_below_start(self, lag: int) -> int:
+        """How far the first row that `lagged` really has lies from its `start`."""
+        return max(lag - self.start, 0)
 
     def holding(self, pixels: Tensor) -> "Band":
         return replace(self, pixels=pixels)

@@ -1,13 +1,14 @@
 """The convolutions of Wan's VAE, recast as 2D convolutions of single frames [1, channels, rows, width]."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyreel.families.wan import winograd
 from anyreel.families.wan.bands import Band, Bands, Prepare, Storage
+from anyreel.kernels import winograd
 from anyreel.kernels.numerics import widened
 
 
@@ -19,10 +20,6 @@ class Convolution:
         self.bias = None if bias is None else storage.copy(bias)
         self.padding = [0, weight.shape[3] // 2]
         self.fused = storage.accumulates_in_place()
-        wide = weight.shape[2:] == (3, 3) and min(weight.shape[:2]) >= winograd.FEWEST_CHANNELS
-        few_threads = torch.get_num_threads() <= winograd.MOST_THREADS
-        self.by_winograd = wide and few_threads and self.fused and storage.dtype == torch.float32
-        self.storage = storage
 
     @classmethod
     def pointwise(cls, stock: Any, storage: Storage) -> "Convolution":
@@ -32,10 +29,6 @@ class Convolution:
         """The result, added to `onto` in place if that is given."""
         if frame.shape[2] < self.weight.shape[2]:  # The band lies outside the frame.
             return frame.new_empty(1, len(self.weight), 0, frame.shape[3])
-        if self.by_winograd and frame.shape[3] % winograd.GROUP == 0:
-            if onto is None:
-                onto = self.storage.frame(len(self.weight), frame.shape[2] - 2, frame.shape[3]).zero_()
-            return winograd.add_convolution(frame, self.weight, self.bias, onto)
         if onto is None:
             return F.conv2d(frame, self.weight, self.bias, padding=self.padding)
         if not self.fused:
@@ -46,27 +39,72 @@ class Convolution:
         return total
 
 
+class DirectSum:
+    """The sum of some frames' convolutions, each with its own kernel. There may be fewer frames than kernels."""
+
+    def __init__(self, kernels: Sequence[Tensor], bias: Tensor | None, storage: Storage) -> None:
+        self.terms = [Convolution(kernel, None if index else bias, storage) for index, kernel in enumerate(kernels)]
+
+    def __call__(self, frames: Sequence[Tensor], onto: Tensor | None, first_row: int) -> Tensor:
+        for convolve, frame in zip(self.terms, frames, strict=False):
+            onto = convolve(frame, onto)
+        assert onto is not None
+        return onto
+
+
+class WinogradSum:
+    """The same in a quarter of the multiplications. `first_row` lines its tiles up from one strip to the next."""
+
+    def __init__(self, kernels: Sequence[Tensor], bias: Tensor | None, storage: Storage) -> None:
+        assert storage.winograd is not None
+        self.core, self.storage = storage.winograd, storage
+        self.weights = storage.copy(torch.stack([kernel.permute(2, 3, 1, 0) for kernel in kernels]))
+        self.bias = None if bias is None else storage.copy(bias)
+
+    @staticmethod
+    def takes(kernel: Tensor, storage: Storage) -> bool:
+        return storage.winograd is not None and kernel.shape[2:] == (3, 3) and winograd.suits(*kernel.shape[:2])
+
+    def __call__(self, frames: Sequence[Tensor], onto: Tensor | None, first_row: int) -> Tensor:
+        if onto is None:
+            return self.write(frames, None, first_row)
+        return self._convolve(frames, onto, first_row, adds=True)
+
+    def write(self, frames: Sequence[Tensor], out: Tensor | None, first_row: int, *, doubled: bool = False) -> Tensor:
+        if out is None:
+            rows, width = frames[0].shape[2] - 2, frames[0].shape[3]
+            out = self.storage.frame(self.weights.shape[4], rows << doubled, width << doubled)
+        return self._convolve(frames, out, first_row, doubled=doubled)
+
+    def _convolve(self, frames: Sequence[Tensor], out: Tensor, first_row: int, **how: bool) -> Tensor:
+        *windows, pixels = (frame[0].permute(1, 2, 0) for frame in (*frames, out))
+        winograd.convolve(self.core, windows, self.weights, self.bias, pixels, first_row=first_row, **how)
+        return out
+
+
 class CausalConvolution:
     """A 3D convolution over a frame and those before it, as one 2D convolution for each that exists."""
 
     def __init__(self, stock: Any, storage: Storage, prepare: Prepare | None = None) -> None:
-        *earlier, present = stock.weight.unbind(2)
-        self.earlier = [Convolution(weight, None, storage) for weight in reversed(earlier)]
-        self.present = Convolution(present, stock.bias, storage)
+        present, *earlier = stock.weight.unbind(2)[::-1]
+        summed = WinogradSum if WinogradSum.takes(present, storage) else DirectSum
+        self.earlier, self.present = summed(earlier, None, storage), summed([present], stock.bias, storage)
+        self.memory = len(earlier)
         self.prepare = prepare
         self.is_spatial = present.shape[2] > 1
 
     def __call__(self, band: Band, history: list[Tensor], onto: Tensor | None = None) -> Band:
         """`history` starts empty for each video, and is kept up to date here, newest first."""
-        for convolve, past in zip(self.earlier, history, strict=False):
-            onto = convolve(past, onto)
+        first_row = band.rows_below_start(1)
+        if history:
+            onto = self.earlier(history, onto, first_row)
         # The oldest frame has now been used for the last time, so the new one takes its memory.
-        room = history.pop() if len(history) == len(self.earlier) else None
+        room = history.pop() if len(history) == self.memory else None
         if self.is_spatial:
             history.insert(0, band.window(room, self.prepare))
         else:
             history.insert(0, band.pixels.clone() if room is None else room.copy_(band.pixels))
-        return band.lagged(self.present(history[0], onto), int(self.is_spatial))
+        return band.lagged(self.present(history[:1], onto, first_row), int(self.is_spatial))
 
 
 class NarrowCausalConvolution:
@@ -112,6 +150,16 @@ class UpsamplingConvolution:
             row, column = divmod(index, 2)
             out[..., row::2, column::2] = phase[..., row : row + height, column : column + width]
         return band.doubled(out)
+
+
+class WinogradUpsampling:
+    """The same in a quarter of the arithmetic, and with no doubled copy of the frame."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, storage: Storage) -> None:
+        self.sum = WinogradSum([weight], bias, storage)
+
+    def __call__(self, band: Band, out: Tensor | None = None) -> Band:
+        return band.doubled(self.sum.write([band.window()], out, 2 * band.rows_below_start(1), doubled=True))
 
 
 def _merge_taps(weight: Tensor, axis: int) -> tuple[Tensor, Tensor]:

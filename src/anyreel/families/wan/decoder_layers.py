@@ -19,6 +19,8 @@ from anyreel.families.wan.convolutions import (
     Convolution,
     NarrowCausalConvolution,
     UpsamplingConvolution,
+    WinogradSum,
+    WinogradUpsampling,
 )
 
 Layer = Callable[[Bands], Bands]
@@ -131,7 +133,8 @@ class DoubleTime:
 
 class DoubleSize:
     def __init__(self, stock: Any, storage: Storage) -> None:
-        self.convolve = UpsamplingConvolution(stock.weight, stock.bias, storage)
+        upsampling = WinogradUpsampling if WinogradSum.takes(stock.weight, storage) else UpsamplingConvolution
+        self.convolve = upsampling(stock.weight, stock.bias, storage)
 
     def __call__(self, bands: Bands) -> Bands:
         out = None

@@ -9,6 +9,7 @@ from anyreel.families.base import Execution, Job
 from anyreel.families.footprint import Footprint, ModelSize, Stage, Work, count_weights, tokenizer_bytes
 from anyreel.families.speedups import Speedups
 from anyreel.families.wan import vae_costs
+from anyreel.families.wan.bands import Storage
 from anyreel.families.wan.family import WanFamily, uses_guidance
 from anyreel.optimize.decoding import Decoding
 from anyreel.optimize.rows import row_limit
@@ -34,6 +35,7 @@ class WanFootprint(Footprint):
         # Under float16 only the matrix products are that narrow, and the text encoder is not at all.
         self._wide = torch.float32 if execution.dtype == torch.float16 else execution.dtype
         self._from_image = job.request.image is not None or family.needs_image()
+        self._threads = Storage.on(execution.device, execution.vae_dtype).winograd_threads
 
         text = ModelSize.of("encoder", components["text_encoder"], execution, self._wide, stays=False)
         self.models = {"text_encoder": replace(text, outside=0)}  # Its embedding table stays in its file.
@@ -136,12 +138,12 @@ class WanFootprint(Footprint):
         config, size = self._components["vae"].config, self._execution.vae_dtype.itemsize
         if self._execution.tiny_decoder is not None:
             return self._execution.tiny_decoder.cost(self._latent[1:], size)
-        return vae_costs.decoding_cost(config, self._latent[1:], size, decoding, self._job.layout.size)
+        return vae_costs.decoding_cost(config, self._latent[1:], size, decoding, self._job.layout.size, self._threads)
 
     def _encoding(self, decoding: Decoding) -> vae_costs.Cost:
         frames = 1 if self._family.variant.conditioning == "first_frame" else self._latent[1]
         config, size = self._components["vae"].config, self._execution.vae_dtype.itemsize
-        return vae_costs.encoding_cost(config, (frames, *self._latent[2:]), size, decoding)
+        return vae_costs.encoding_cost(config, (frames, *self._latent[2:]), size, decoding, self._threads)
 
 
 def _vae_stage(name: str, model: str, cost: vae_costs.Cost, times: int) -> Stage:

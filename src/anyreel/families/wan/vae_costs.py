@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from anyreel.families.wan import winograd
 from anyreel.families.wan.vae_shape import FAR, Level, VaeShape, clipped, tile_starts
+from anyreel.kernels import winograd
 from anyreel.media.scratch import IN_MEMORY_BYTES
 from anyreel.optimize.decoding import FEWEST_ROWS, Decoding
 
@@ -37,22 +37,28 @@ class Cost:
 
 
 def decoding_cost(
-    config: Mapping[str, Any], size: Size, itemsize: int, decoding: Decoding | None = None, ranks: int = 1
+    config: Mapping[str, Any],
+    size: Size,
+    itemsize: int,
+    decoding: Decoding | None = None,
+    ranks: int = 1,
+    winograd_threads: int = 0,
 ) -> Cost:
-    return _decoding_cost(VaeShape.of(config), *size, itemsize, decoding or Decoding(), ranks)
+    """`winograd_threads` is 0 where convolutions are direct."""
+    return _decoding_cost(VaeShape.of(config), *size, itemsize, decoding or Decoding(), ranks, winograd_threads)
 
 
 @lru_cache(_REMEMBERED)
 def _decoding_cost(
-    shape: VaeShape, length: int, height: int, width: int, itemsize: int, decoding: Decoding, ranks: int
+    shape: VaeShape, length: int, height: int, width: int, itemsize: int, decoding: Decoding, ranks: int, threads: int
 ) -> Cost:
     tile = decoding.tile or max(height, width)
     tiles = len(tile_starts(height, tile)) * len(tile_starts(width, tile))
     size = length, min(height, tile), min(width, tile)
     spans = shape.decoder_strips(size[1], decoding.rows, ranks)
     passes = len(spans) // ranks
-    trunk, whole = _decoder_trunk(shape, size), _decoder_rest(shape, size, (-FAR, FAR))
-    strips = [_decoder_rest(shape, size, span) for span in _tallest(spans)]
+    trunk, whole = _decoder_trunk(shape, size, threads), _decoder_rest(shape, size, (-FAR, FAR), threads)
+    strips = [_decoder_rest(shape, size, span, threads) for span in _tallest(spans)]
     trunk_frame = trunk.frame(shape.decoder[0].width)
     if passes == 1:
         values = max(trunk.held + strip.held + max(trunk.passing, strip.passing) for strip in strips)
@@ -62,7 +68,7 @@ def _decoding_cost(
     part = picture * size[1] * size[2] * shape.pictures(length)
     scratch = (tiles - 1) * part
     if passes > 1:
-        last = _decoder_rest(shape, size, spans[-ranks])
+        last = _decoder_rest(shape, size, spans[-ranks], threads)
         above = part * len(clipped(0, last.start, last.height)) // last.height
         scratch += (last.seams + length * trunk_frame) * itemsize + above
     flops = tiles * (trunk.flops + whole.flops // ranks)
@@ -70,20 +76,25 @@ def _decoding_cost(
     holes = _HOLES_IN_STRIPS if len(spans) > 1 else _HOLES_IN_HEAP if block < _HEAP_BLOCK_BYTES else _HOLES
     # Last come the picture, the pieces that it is joined from, and the caller's conversion to bytes.
     working = values * itemsize + holes * block + 4 * picture * height * width
+    working += max(walk.kernel_bytes for walk in (trunk, *strips))
     return with_overheads((trunk.weights + whole.weights) * itemsize, working, scratch, flops)
 
 
-def encoding_cost(config: Mapping[str, Any], size: Size, itemsize: int, decoding: Decoding | None = None) -> Cost:
+def encoding_cost(
+    config: Mapping[str, Any], size: Size, itemsize: int, decoding: Decoding | None = None, winograd_threads: int = 0
+) -> Cost:
     """For a picture followed by zeros. `size` is that of the result."""
-    return _encoding_cost(VaeShape.of(config), tuple(size), itemsize, decoding.rows if decoding else None)
+    return _encoding_cost(
+        VaeShape.of(config), tuple(size), itemsize, decoding.rows if decoding else None, winograd_threads
+    )
 
 
 @lru_cache(_REMEMBERED)
-def _encoding_cost(shape: VaeShape, size: Size, itemsize: int, rows: int | None) -> Cost:
+def _encoding_cost(shape: VaeShape, size: Size, itemsize: int, rows: int | None, threads: int) -> Cost:
     spans = shape.encoder_strips(size[1], rows)
-    whole, strips = _encoder_rest(shape, size, (-FAR, FAR)), [_encoder_rest(shape, size, s) for s in _tallest(spans)]
+    whole, *strips = (_encoder_rest(shape, size, span, threads) for span in ((-FAR, FAR), *_tallest(spans)))
     width = shape.encoder[-1].width
-    trunk = _Walk(whole.frames, *size[1:])
+    trunk = _Walk(whole.frames, *size[1:], winograd_threads=threads)
     trunk.held += 2 * trunk.frame(width)
     trunk.attention(width)
     trunk.residuals(width, width, 1)
@@ -95,6 +106,7 @@ def _encoding_cost(shape: VaeShape, size: Size, itemsize: int, rows: int | None)
     working = (
         values * itemsize + _HOLES * _heap_block(strips, itemsize) + 4 * (3 * shape.latent_channels * math.prod(size))
     )
+    working += max(walk.kernel_bytes for walk in (trunk, *strips))
     return with_overheads((whole.weights + trunk.weights) * itemsize, working, scratch, whole.flops + trunk.flops)
 
 
@@ -102,7 +114,7 @@ def decodings(config: Mapping[str, Any], size: Size, ranks: int = 1) -> list[Dec
     """The ways worth trying, from the fastest to the smallest. Any that are not exact come last."""
     shape, ways, least = VaeShape.of(config), [], math.inf
     for decoding in _candidates(size, ranks):
-        if (working := _decoding_cost(shape, *size, 4, decoding, ranks).working) <= _WORTHWHILE * least:
+        if (working := _decoding_cost(shape, *size, 4, decoding, ranks, 0).working) <= _WORTHWHILE * least:
             ways.append(decoding)
             least = working
     return ways
@@ -140,6 +152,8 @@ class _Walk:
     width: int
     start: int = -FAR
     stop: int = FAR
+    winograd_threads: int = 0
+    kernel_bytes: int = 0  # the most that a call to that kernel holds
     held: int = 0  # from frame to frame
     passing: int = 0  # the most that any one layer needs while it runs
     largest: int = 0  # of its frames
@@ -161,10 +175,11 @@ class _Walk:
     def briefly(self, values: int) -> None:
         self.passing = max(self.passing, values)
 
-    def multiply(self, inputs: int, outputs: int, area: int = 1, span: int = 1, products: int | None = None) -> None:
+    def multiply(self, inputs: int, outputs: int, area: int = 1, span: int = 1, products: float | None = None) -> None:
         """A kernel of `area` pixels and `span` frames. `products` counts its 2D convolutions."""
         self.weights += inputs * outputs * area * span
-        self.flops += 2 * inputs * area * self.frame(outputs) * (self.frames * span if products is None else products)
+        products = self.frames * span if products is None else products
+        self.flops += int(2 * inputs * area * self.frame(outputs) * products)
 
     def seam(self, channels: int, count: int = 1) -> None:
         self.seams += count * 2 * channels * self.width * self.frames
@@ -175,11 +190,16 @@ class _Walk:
 
     def causal(self, inputs: int, outputs: int) -> None:
         self.lag(inputs)
-        self.multiply(inputs, outputs, 9, 3, _causal_products(self.frames))
+        share = winograd.SHARE_OF_PRODUCTS if self.by_winograd(inputs, outputs, windows=2) else 1
+        self.multiply(inputs, outputs, 9, 3, _causal_products(self.frames) * share)
         self.held += min(self.frames, 2) * self.frame(inputs, 2)
-        if min(inputs, outputs) >= winograd.FEWEST_CHANNELS:
-            groups = min(self.frame(1, 2) // winograd.GROUP, winograd.GROUPS_AT_ONCE)
-            self.briefly(27 * inputs * outputs + 14 * groups * outputs)
+
+    def by_winograd(self, inputs: int, outputs: int, windows: int) -> bool:
+        if not (self.winograd_threads and winograd.suits(inputs, outputs)):
+            return False
+        needs = winograd.scratch_bytes(windows * inputs, outputs, self.frame(1), self.winograd_threads)
+        self.kernel_bytes = max(self.kernel_bytes, needs)
+        return True
 
     def residuals(self, inputs: int, width: int, blocks: int) -> None:
         for block in range(blocks):
@@ -210,8 +230,12 @@ class _Walk:
             self.held += self.frame(level.width) * (min(self.frames - 1, 2) + 2 * (self.frames > 1))
             self.frames = 2 * self.frames - 1
         self.lag(level.width)
-        self.multiply(level.width, 4 * outputs, 4)
-        self.briefly(self.frame(level.width, 2) + self.frame(4 * outputs, 1))
+        if self.by_winograd(level.width, outputs, windows=1):
+            self.multiply(level.width, outputs, 9, products=4 * self.frames * winograd.SHARE_OF_PRODUCTS)
+            self.briefly(self.frame(level.width, 2))
+        else:
+            self.multiply(level.width, 4 * outputs, 4)
+            self.briefly(self.frame(level.width, 2) + self.frame(4 * outputs, 1))
         self.height, self.width, self.start, self.stop = (
             2 * n for n in (self.height, self.width, self.start, self.stop)
         )
@@ -235,8 +259,8 @@ def _causal_products(frames: int) -> int:
     return 3 * frames - 3 if frames > 1 else frames
 
 
-def _decoder_trunk(shape: VaeShape, size: Size) -> _Walk:
-    walk, width = _Walk(*size), shape.decoder[0].width
+def _decoder_trunk(shape: VaeShape, size: Size, threads: int) -> _Walk:
+    walk, width = _Walk(*size, winograd_threads=threads), shape.decoder[0].width
     walk.multiply(shape.latent_channels, shape.latent_channels)
     walk.causal(shape.latent_channels, width)
     walk.held += walk.frame(width)
@@ -245,8 +269,8 @@ def _decoder_trunk(shape: VaeShape, size: Size) -> _Walk:
     return walk
 
 
-def _decoder_rest(shape: VaeShape, size: Size, span: tuple[int, int]) -> _Walk:
-    walk, width = _Walk(*size, *span), shape.decoder[0].width
+def _decoder_rest(shape: VaeShape, size: Size, span: tuple[int, int], threads: int) -> _Walk:
+    walk, width = _Walk(*size, *span, threads), shape.decoder[0].width
     walk.held += walk.frame(width)
     walk.residuals(width, width, 1)
     for level in shape.decoder:
@@ -260,9 +284,9 @@ def _decoder_rest(shape: VaeShape, size: Size, span: tuple[int, int]) -> _Walk:
     return walk
 
 
-def _encoder_rest(shape: VaeShape, size: Size, span: tuple[int, int]) -> _Walk:
+def _encoder_rest(shape: VaeShape, size: Size, span: tuple[int, int], threads: int) -> _Walk:
     pictures = shape.pictures(size[0])
-    walk = _Walk(min(pictures, 4), size[1] * shape.scale, size[2] * shape.scale, *span)
+    walk = _Walk(min(pictures, 4), size[1] * shape.scale, size[2] * shape.scale, *span, threads)
     walk.causal(shape.picture_channels, shape.encoder[0].inputs)
     walk.held += walk.frame(shape.encoder[0].inputs)
     for level, frames in zip(shape.encoder, shape.encoder_frames(pictures), strict=True):

@@ -9,6 +9,8 @@ from typing import Any
 from anyreel.optimize.decoding import FEWEST_ROWS
 
 FAR = 1 << 40  # A row beyond any frame, however often that is halved.
+# Cut between two of Winograd's tiles, a frame is rounded as if it were whole. Thin strips would become too uneven.
+_TILE_ROWS, _ALIGNED_FROM_ROWS = 4, 10
 
 # Those of `AutoencoderKLWan`.
 _DEFAULTS: dict[str, Any] = {
@@ -112,4 +114,6 @@ def _strips(height: int, rows: int | None, ranks: int, scale: int, lead: int) ->
     count = ranks * math.ceil(height / (rows or height) / ranks)
     # Strips too thin to be made start below the frame, and are empty or nearly so.
     cuts = [max(height * index // count, FEWEST_ROWS * index) * scale + lead for index in range(1, count)]
+    if ranks == 1 and height >= _ALIGNED_FROM_ROWS * count:
+        cuts = [(cut + _TILE_ROWS // 2) // _TILE_ROWS * _TILE_ROWS for cut in cuts]
     return list(pairwise([-FAR, *cuts, FAR]))

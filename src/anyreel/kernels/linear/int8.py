@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from anyreel.kernels.linear import onednn
+from anyreel.kernels.linear import cpp_int8, onednn
 from anyreel.kernels.linear.frozen import padded
 from anyreel.kernels.linear.rotated import RotatedLinear, as_bits
 from anyreel.platforms import Device
@@ -16,6 +16,7 @@ from anyreel.platforms import Device
 logger = logging.getLogger(__name__)
 
 ONEDNN, ONEDNN_NARROW, INT_MM, DEQUANTIZE = "onednn int8", "onednn int8 without VNNI", "int_mm", RotatedLinear.kernel
+CPP_AVX2, CPP_NEON = "cpp int8 avx2", "cpp int8 neon_dot"
 _LEAST_SCALE = 1e-30
 # Longer inputs are taken in parts, which bounds the float32 copies made on the way.
 _CPU_ROWS, _GPU_ROWS = 2048, 16384
@@ -24,7 +25,12 @@ _CPU_ROWS, _GPU_ROWS = 2048, 16384
 def choose_kernel(device: Device) -> str:
     if device.platform.name == "cuda" and device.capability is not None and device.capability >= (7, 5):
         return INT_MM
-    return {"wide": ONEDNN, "narrow": ONEDNN_NARROW, None: DEQUANTIZE}[onednn.int8_sums(device)]
+    sums = onednn.int8_sums(device)
+    core = cpp_int8.usable_core() if sums != "wide" and device.torch_device.type == "cpu" else None
+    # On AVX-512 without VNNI, oneDNN has the wider vectors.
+    if core and (name := cpp_int8.product_name(core)) and not (sums and core.isa.startswith("avx512")):
+        return {"avx2": CPP_AVX2, "neon_dot": CPP_NEON}[name]
+    return {"wide": ONEDNN, "narrow": ONEDNN_NARROW, None: DEQUANTIZE}[sums]
 
 
 class Int8Linear(RotatedLinear):
@@ -33,6 +39,7 @@ class Int8Linear(RotatedLinear):
     quantize = "int8"
     values: Tensor
     scale_bits: Tensor
+    row_sums: Tensor
 
     def __init__(
         self, weight: Tensor, bias: Tensor | None, kernel: str, *, native_bf16: bool = False, pack: bool = True
@@ -43,7 +50,7 @@ class Int8Linear(RotatedLinear):
         scale = weight.new_empty((self.out_features, 1), dtype=torch.float32)
         for rows, rotated in self.rotated_slices(weight):
             peak = _peak(rotated)
-            if kernel == ONEDNN_NARROW:
+            if kernel in (ONEDNN_NARROW, CPP_AVX2):
                 # Two neighbours then round to 128 at most between them, and 255 × 128 fits in 16 bits. That costs
                 # half a bit of precision, where 7-bit weights would cost a whole one.
                 peak = torch.maximum(peak, _peak(rotated[:, ::2] + rotated[:, 1::2]))
@@ -51,6 +58,13 @@ class Int8Linear(RotatedLinear):
             values[rows] = rotated.div_(scale[rows]).round_()
         self.register_buffer("values", values)
         self.register_buffer("scale_bits", as_bits(scale))
+        if kernel in (CPP_AVX2, CPP_NEON):
+            # By slices, since a sum first widens all of its input.
+            sums = values.new_empty(self.out_features, dtype=torch.int32)
+            for rows in () if weight.is_meta else self._slices():
+                sums[rows] = values[rows].sum(1, dtype=torch.int32)
+            self.register_buffer("row_sums", sums)
+        self.rounds_in_cpp = self.packs_values and cpp_int8.usable_core() is not None
         self.packed: onednn.PackedWeight | None = None
         if pack:
             self.pack()
@@ -86,26 +100,34 @@ class Int8Linear(RotatedLinear):
         return output
 
     def _in_integers(self, x: Tensor) -> Tensor:
-        on_onednn = self.packed is not None
-        dtype = torch.bfloat16 if on_onednn and self.native_bf16 and x.dtype == torch.bfloat16 else torch.float32
-        rotated = self.rotate(x.to(dtype) if on_onednn else x)
-        # Rounded to the output's dtype before its first use, so that both uses agree. 127 can grow to 127.496.
-        scale = (_peak(rotated).float() / 127).clamp_min(_LEAST_SCALE).to(dtype)
-        integers = rotated.float().mul_(scale.float().reciprocal()).round_().to(torch.int8)
-        if self.packed is not None:
-            output = self.packed.multiply(integers.view(torch.uint8).bitwise_xor_(128), None, dtype)
-        else:
+        if self.kernel in (CPP_AVX2, CPP_NEON):
+            weights = self.values, self.scale_bits, self.row_sums, self.bias
+            result: Tensor = cpp_int8.linear(_for_cpp(x), self.rotation[:, 0], *weights)
+            return result
+        dtype = torch.float32
+        if self.packed is None:
+            integers, scale = _rounded(self.rotate(x))
             # cuBLAS wants more than 16 rows and every other side a multiple of 8.
             sums = torch._int_mm(padded(integers, 8, 32), padded(self.values, 8, 8).T)
             output = sums[: x.shape[0], : self.out_features] * self.scale_bits.view(torch.float32).T
+        else:
+            dtype = torch.bfloat16 if self.native_bf16 and x.dtype == torch.bfloat16 else dtype
+            if self.rounds_in_cpp:
+                integers, scale = cpp_int8.rounded(_for_cpp(x), self.rotation[:, 0])
+            else:
+                integers, scale = _rounded(self.rotate(x.to(dtype)))
+                integers = integers.view(torch.uint8).bitwise_xor_(128)
+            output, scale = self.packed.multiply(integers, None, dtype), scale.to(dtype)
         if self.bias is None:
             return output.mul_(scale)
         return torch.addcmul(self.bias.to(dtype), output, scale, out=output)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if self.packed is not None and not fn(self.weight).is_cpu:
+        is_for_cpu = self.packed is not None or (self.kernel in (CPP_AVX2, CPP_NEON) and self.weight.is_cpu)
+        if is_for_cpu and not fn(self.weight).is_cpu:
             _warn_once_moved()
-            self.values, self.packed, self.kernel = self.packed.unpack(), None, DEQUANTIZE
+            self.values = self.values if self.packed is None else self.packed.unpack()
+            self.packed, self.kernel = None, DEQUANTIZE
         super()._apply(fn, recurse)
         return self
 
@@ -115,6 +137,16 @@ def _warn_once_moved() -> None:
     logger.warning(
         "int8 layers made for the CPU were moved, and now save memory but not time. Move first, then quantize."
     )
+
+
+def _for_cpp(x: Tensor) -> Tensor:
+    return x if x.dtype in cpp_int8.DTYPES else x.float()
+
+
+def _rounded(rotated: Tensor) -> tuple[Tensor, Tensor]:
+    """As int8, with the float32 scale of each row."""
+    scale = (_peak(rotated).float() / 127).clamp_min(_LEAST_SCALE)
+    return rotated.float().mul_(scale.reciprocal()).round_().to(torch.int8), scale
 
 
 def _peak(x: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class RotatedLinear(FrozenLinear):
         super().__init__(weight, bias)
         self.width = self.in_features + -self.in_features % BLOCK
         # Entries of ±1/64 are exact in any dtype, and no sum of them can overflow.
-        self.register_buffer("rotation", (_hadamard() / BLOCK).to(weight.device, weight.dtype))
+        self.register_buffer("rotation", (hadamard() / BLOCK).to(weight.device, weight.dtype))
 
     def rotate(self, x: Tensor) -> Tensor:
         return (padded(x, BLOCK).reshape(-1, BLOCK) @ self.rotation.to(x.dtype)).view(-1, self.width)
@@ -62,6 +62,6 @@ def as_bits(scales: Tensor) -> Tensor:
     return scales.view(torch.int32)
 
 
-def _hadamard() -> Tensor:
+def hadamard() -> Tensor:
     rows = [[(-1) ** ((i & j).bit_count() + (_SIGNS >> i & 1)) for j in range(BLOCK)] for i in range(BLOCK)]
     return torch.tensor(rows, dtype=torch.float32, device="cpu")

@@ -1,0 +1,48 @@
+#include <algorithm>
+#include <atomic>
+
+#include "buffer.h"
+#include "linear/ops.h"
+#include "parallel.h"
+
+namespace anyreel {
+namespace {
+
+constexpr int64_t kMinParallelValues = 1 << 15;  // fewer are rounded in less time than it takes to wake threads
+constexpr int64_t kRowsPerTurn = 8;
+// A task's panels stay in the second-level cache while its weights pass by.
+constexpr int64_t kTaskPanelBytes = 288 << 10, kTaskOutputs = 8 * kOutputGroup;
+
+}  // namespace
+
+void round_rows(const AnyreelRounding& problem, RoundRow round_row) {
+    const int64_t width = ceil_div(problem.inputs, kRotationBlock) * kRotationBlock;
+    const int64_t workers = problem.rows * width < kMinParallelValues ? 1 : problem.team.threads;
+    Buffer scratch;
+    scratch.reserve(size_t(workers * width));
+    std::atomic<int64_t> next{0};
+    Team(problem.team).for_each(workers, [&](int64_t worker) {
+        for (int64_t first; (first = next.fetch_add(kRowsPerTurn)) < problem.rows;)
+            for (int64_t row = first; row < std::min(first + kRowsPerTurn, problem.rows); ++row)
+                round_row(problem, row, scratch.data() + worker * width);
+    });
+}
+
+void multiply(const AnyreelProduct& problem, const ProductOps& ops) {
+    const int64_t panels = ceil_div(problem.rows, kPanelTokens), words = kPanelTokens * problem.width / 4;
+    Buffer packed;
+    packed.reserve(size_t(panels * words));
+    const Team team(problem.team);
+    team.for_each(panels, [&](int64_t i) { ops.pack(problem, i * kPanelTokens, packed.data() + i * words); });
+
+    const int64_t task_panels = std::max<int64_t>(1, kTaskPanelBytes / (kPanelTokens * problem.width));
+    const int64_t across = ceil_div(problem.outputs, kTaskOutputs);
+    team.for_each(ceil_div(panels, task_panels) * across, [&](int64_t task) {
+        const int64_t top = task / across * task_panels, left = task % across * kTaskOutputs;
+        for (int64_t output = left; output < std::min(left + kTaskOutputs, problem.outputs); output += kOutputGroup)
+            for (int64_t i = top; i < std::min(top + task_panels, panels); ++i)
+                ops.multiply(problem, i * kPanelTokens, packed.data() + i * words, output);
+    });
+}
+
+}  // namespace anyreel
