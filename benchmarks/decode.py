@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from anyreel import platforms
 from anyreel.errors import SettingsError
+from anyreel.families.wan.bands import Storage
 from anyreel.families.wan.decoder import Decoder
 from anyreel.kernels import KernelChoice
 from benchmarks.checkpoint import Shape, empty_vae
@@ -40,8 +41,10 @@ def decode(video: Sequence[int], dtype: torch.dtype, rounds: int) -> Comparison:
 
     latents = latents.to(dtype)
     few = latents[:, :, :1, :2, :2]
+    core = Storage.on(decoder.device, dtype).winograd
+    kernel = KernelChoice("winograd", core.isa, {}) if core else KernelChoice("conv2d", "", {})
     contenders = [
-        Contender("anyreel", partial(ours, latents), partial(ours, few), KernelChoice("conv2d", "", {})),
+        Contender("anyreel", partial(ours, latents), partial(ours, few), kernel),
         Contender("Diffusers", partial(stock, latents), partial(stock, few)),
     ]
     is_full_size = frames >= FULL_SIZE[0] and (height, width) == FULL_SIZE[1:]

@@ -16,6 +16,7 @@ import torch
 from anyreel import platforms
 from anyreel.families.base import to_pixels
 from anyreel.families.wan import vae_costs
+from anyreel.families.wan.bands import Storage
 from anyreel.families.wan.vae_shape import VaeShape
 from anyreel.media import FrameStore, plan_output
 from anyreel.optimize.decoding import Decoding
@@ -72,12 +73,13 @@ def _afresh(*case: object) -> dict:
 def ways(config: dict, size: list[int], strips: list[int], works: list[str], dtype: str) -> None:
     print("Peak beside the weights. Target: predicted / measured from 1.00 to 1.10")
     itemsize = getattr(torch, dtype).itemsize
+    threads = Storage.on(platforms.resolve_device("cpu"), getattr(torch, dtype)).winograd_threads
     for work in works:
         predict = vae_costs.encoding_cost if work == "encode" else vae_costs.decoding_cost
         for count in strips:
             decoding = Decoding(None if count == 1 else max(2, -(-size[1] // count)))
             cost, seen = (
-                predict(config, size, itemsize, decoding),
+                predict(config, size, itemsize, decoding, winograd_threads=threads),
                 _afresh(config, size, decoding.rows, None, work, dtype),
             )
             predicted = cost.working + cost.host

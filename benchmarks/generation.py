@@ -43,6 +43,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 _SCENE = PROMPT_SET[0]
 _PARITY_DB = 50
+# The same shape in about the same place. An empty picture scores about 20 dB.
+_LEAST_DB = 23
 
 Row = dict[str, Any]
 
@@ -98,16 +100,19 @@ def _check_pictures(device: platforms.Device, variants: dict[str, dict[str, Any]
         result = generate(settings)
         reading, decibels = read_clip(result.frames[0]), psnr(result.frames[0], expected)
         shown = (reading.colour, reading.direction) == (_SCENE.colour, _SCENE.direction)
-        matches = decibels >= _PARITY_DB or "dtype" not in settings
+        matches = decibels >= (_PARITY_DB if "dtype" in settings else _LEAST_DB)
         if "offload" in settings:
             matches = np.array_equal(result.frames, generate(settings | {"offload": "none"}).frames)
         passed = shown and matches and result.report["outcomes"].get("compiled", True)
         return {"psnr": min(decibels, 100.0), "passed": bool(passed)}
 
-    for name, settings in ({"parity": {"dtype": "float32"}} | variants).items():
+    exact = {"parity": {"dtype": "float32"}}
+    if "compile" in variants:
+        exact["parity when compiled"] = {"dtype": "float32", "compile": True}
+    for name, settings in (exact | variants).items():
         # Without trained gates, skipping 80% of eight tiles would ruin the small model's picture.
         gentle = {"attention_options": {"sparsity": 0.2}} if "attention" in settings else {}
-        yield {"check": name} | _attempt(partial(check, settings | gentle))
+        yield {"check": name} | _attempt(partial(check, settings | gentle), _may_be_absent(settings))
 
 
 def _time(
@@ -131,12 +136,14 @@ def _time(
             row["passed"] = -MOST_UNDER <= row["predicted_gb"] / row["peak_gb"] - 1 <= MOST_OVER and row["peak_gb"] < 12
         return row
 
-    stock = timed(_stock(folder, device, device.fastest_dtype().dtype, request))
+    stock = _attempt(lambda: timed(_stock(folder, device, device.fastest_dtype().dtype, request)))
     device.release_memory(collect_garbage=True)
     yield {"time": "Diffusers"} | stock
     for name, settings in variants.items():
-        row = _attempt(partial(ours, settings))
-        yield {"time": name} | row | ({"speed_up": stock["seconds"] / row["seconds"]} if "seconds" in row else {})
+        row = _attempt(partial(ours, settings), may_be_absent=True)  # It may not fit on this card.
+        if "seconds" in row and "seconds" in stock:
+            row["speed_up"] = stock["seconds"] / row["seconds"]
+        yield {"time": name} | row
 
 
 def _stock(folder: Path, device: platforms.Device, dtype: torch.dtype, request: dict[str, Any]) -> Callable[[str], Any]:
@@ -150,12 +157,17 @@ def _stock(folder: Path, device: platforms.Device, dtype: torch.dtype, request: 
     return run
 
 
-def _attempt(measure: Callable[[], Row]) -> Row:
+def _may_be_absent(settings: dict[str, Any]) -> bool:
+    """Whether some devices lack what these settings ask for."""
+    return settings.get("quantize") in ("fp8", "nvfp4") or not {"attention_precision", "compile"}.isdisjoint(settings)
+
+
+def _attempt(measure: Callable[[], Row], may_be_absent: bool = False) -> Row:
     try:
         return measure()
-    except anyreel.UnsupportedError as error:
-        return {"not run:": str(error)}
     except Exception as error:  # One variant's failure should not cost the others' figures.
+        if may_be_absent and isinstance(error, anyreel.UnsupportedError):
+            return {"not run:": str(error)}
         return {"passed": False, "error": f"{type(error).__name__}: {error}"}
 
 

@@ -13,8 +13,8 @@ from benchmarks.harness import Comparison, Contender, race
 
 # Rows, inputs and outputs.
 SIZES = (
-    (1024, 1536, 4608),  # Wan-1.3B's fused QKV, on one chunk of tokens
-    (1024, 8960, 1536),  # The second half of its feed-forward
+    (768, 1536, 4608),  # Wan-1.3B's fused QKV, on one chunk of tokens
+    (768, 8960, 1536),  # The second half of its feed-forward
     (30, 4096, 10240),  # UMT5's feed-forward on a short prompt
 )
 _ERRORS = {None: 0.0, "int8": 0.02, "int4": 0.12}

@@ -100,6 +100,17 @@ typedef struct {
     void* out;                  /* [rows, outputs] in `dtype` */
 } AnyreelProduct;
 
+/* x times the transposed weights, plus the bias. `dtype` is ANYREEL_FLOAT32. */
+typedef struct {
+    int64_t isa, dtype;
+    AnyreelTeam team;
+    int64_t rows, inputs, outputs, row_stride;
+    const float* x;       /* [rows, inputs] */
+    const float* weights; /* contiguous [outputs, inputs] */
+    const float* bias;    /* [outputs]; optional */
+    float* out;           /* contiguous [rows, outputs] */
+} AnyreelLinear;
+
 typedef struct AnyreelJob AnyreelJob;
 
 ANYREEL_API int anyreel_abi_version(void);
@@ -120,6 +131,8 @@ ANYREEL_API int anyreel_convolve(const AnyreelConvolution* problem);
 ANYREEL_API int anyreel_round(const AnyreelRounding* problem);
 /* Only where anyreel_int8_name is avx2 or neon_dot. */
 ANYREEL_API int anyreel_multiply(const AnyreelProduct* problem);
+/* Only on avx2. */
+ANYREEL_API int anyreel_linear(const AnyreelLinear* problem);
 
 /* Runs attention's multiply-add on registers alone. Returns the floating-point operations done, 0 if it cannot run. */
 ANYREEL_API double anyreel_peak_loop(int isa, int dtype, int64_t iterations);

@@ -88,6 +88,12 @@ bool sizes_fit(const AnyreelProduct& p) {
     return p.rows >= 0 && p.outputs >= 0 && within(p.width, 1, kMaxWidth) && p.width % kRotationBlock == 0;
 }
 
+bool sizes_fit(const AnyreelLinear& p) {
+    constexpr int64_t kMaxStride = 1 << 26;  // a panel's offsets stay within int32
+    return p.rows >= 0 && p.outputs >= 0 && within(p.inputs, 1, kMaxSide) && within(p.row_stride, 0, kMaxStride) &&
+           p.dtype == ANYREEL_FLOAT32;
+}
+
 template <class Problem, class Work>
 int run(const Problem& p, const Work& work) {
     if (!supported(p.isa) || !within(p.dtype, 0, ANYREEL_DTYPES - 1) || !fits(p.team) || !sizes_fit(p))
@@ -146,6 +152,12 @@ int anyreel_multiply(const AnyreelProduct* problem) {
     const Int8Extension* extension = int8_extension(problem->isa);
     if (!extension || !extension->product.multiply) return ANYREEL_INVALID_ARGUMENT;
     return run(*problem, [&] { multiply(*problem, extension->product); });
+}
+
+int anyreel_linear(const AnyreelLinear* problem) {
+    const InstructionSet* set = supported(problem->isa);
+    if (!set || !set->floats->linear.multiply) return ANYREEL_INVALID_ARGUMENT;
+    return run(*problem, [&] { multiply(*problem, set->floats->linear); });
 }
 
 double anyreel_peak_loop(int isa, int dtype, int64_t iterations) {

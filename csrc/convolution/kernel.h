@@ -39,8 +39,8 @@ struct Winograd {
     }
 
     static void convolve(const Slab& slab, int64_t first_tile, int tiles, float* scratch) {
-        [[maybe_unused]] const typename S::FlushDenormals flush;
-        float* const sums = scratch;                                   // [point][tile][output]
+        [[maybe_unused]] const typename S::FlushDenormals flush{};
+        float* const sums = scratch;                                  // [point][tile][output]
         float* const points = sums + kPoints * tiles * slab.outputs;  // [point][tile][channel]
         for (int start = 0; start < slab.channels; start += slab.chunk) {
             const int chunk = smaller(slab.chunk, slab.channels - start);
@@ -103,7 +103,7 @@ private:
             // Sizes are whole groups, so AVX-512 alone meets narrow panels.
             with_constant<kPanel / kChannelGroup>(width / kChannelGroup, [&](auto size) {
                 for (int tile = 0; tile < tiles; tile += S::kRows)
-                    multiply_block<size * kChannelGroup / S::kLanes>(
+                    multiply_block<decltype(size)::value * kChannelGroup / S::kLanes>(
                         points + tile * chunk, panel, sums + tile * outputs + output, smaller(S::kRows, tiles - tile),
                         chunk, outputs, adds, next_panel, next_point);
             });

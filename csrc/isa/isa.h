@@ -17,6 +17,7 @@ namespace anyreel {
 struct FloatOps {
     ConvolutionOps convolution;
     RoundRow round_row;
+    LinearOps linear;  // null where it has not been shown to beat the libraries
 };
 
 struct InstructionSet {

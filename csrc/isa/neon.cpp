@@ -8,7 +8,7 @@
 namespace anyreel {
 
 constexpr AttentionOps kAttention = attention_ops<Float32<Neon>>();
-constexpr FloatOps kFloats = {convolution_ops<Neon>(), round_row<Neon>};
+constexpr FloatOps kFloats = {convolution_ops<Neon>(), round_row<Neon>, {}};
 const InstructionSet kNeon = {"neon", kHasNeon, {&kAttention, &kAttention}, &kFloats};
 
 }  // namespace anyreel

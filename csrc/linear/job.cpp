@@ -11,7 +11,8 @@ namespace {
 constexpr int64_t kMinParallelValues = 1 << 15;  // fewer are rounded in less time than it takes to wake threads
 constexpr int64_t kRowsPerTurn = 8;
 // A task's panels stay in the second-level cache while its weights pass by.
-constexpr int64_t kTaskPanelBytes = 288 << 10, kTaskOutputs = 8 * kOutputGroup;
+constexpr int64_t kTaskPanelBytes = 288 << 10;
+constexpr int64_t kMaxFloatPanels = 12;
 
 }  // namespace
 
@@ -42,6 +43,29 @@ void multiply(const AnyreelProduct& problem, const ProductOps& ops) {
         for (int64_t output = left; output < std::min(left + kTaskOutputs, problem.outputs); output += kOutputGroup)
             for (int64_t i = top; i < std::min(top + task_panels, panels); ++i)
                 ops.multiply(problem, i * kPanelTokens, packed.data() + i * words, output);
+    });
+}
+
+void multiply(const AnyreelLinear& problem, const LinearOps& ops) {
+    const int64_t panels = ceil_div(problem.rows, kPanelTokens), across = ceil_div(problem.outputs, kTaskOutputs);
+    if (panels == 0 || across == 0) return;
+    const int64_t wanted_down = std::max(ceil_div(panels, kMaxFloatPanels), ceil_div(problem.team.threads, across));
+    const int64_t task_panels = ceil_div(panels, wanted_down), tasks = ceil_div(panels, task_panels) * across;
+    const int64_t workers = std::min(problem.team.threads, tasks);
+    const int64_t packed_words = panels * kPanelTokens * problem.inputs;
+    const int64_t sum_words = task_panels * kPanelTokens * kTaskOutputs;
+    Buffer memory;
+    memory.reserve(size_t(packed_words + workers * sum_words));
+
+    const Team team(problem.team);
+    team.for_each(panels, [&](int64_t panel) { ops.pack(problem, panel, memory.data()); });
+    std::atomic<int64_t> next{0};
+    team.for_each(workers, [&](int64_t worker) {
+        for (int64_t task; (task = next++) < tasks;) {
+            const int64_t top = task / across * task_panels;
+            ops.multiply(problem, memory.data(), top, int(std::min(task_panels, panels - top)),
+                         task % across * kTaskOutputs, memory.data() + packed_words + worker * sum_words);
+        }
     });
 }
 

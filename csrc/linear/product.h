@@ -53,10 +53,6 @@ struct Product {
     }
 
 private:
-    static int count_from(int64_t first, int most, int64_t total) {
-        return total - first < most ? int(total - first) : most;
-    }
-
     // Short panels and groups repeat their last row.
     static int64_t within(int64_t index, int64_t count) { return index < count ? index : count - 1; }
 

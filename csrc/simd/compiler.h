@@ -1,6 +1,8 @@
 // The few things that compilers spell differently.
 #pragma once
 
+#include <stdint.h>
+
 #if defined(__GNUC__) || defined(__clang__)
 #define ANYREEL_INLINE inline __attribute__((always_inline))
 #define ANYREEL_LEAF __attribute__((flatten, noinline))  // all registers to itself, all its lambdas inlined
@@ -44,6 +46,10 @@ ANYREEL_INLINE void with_constant(int n, const Function& f) {
 }
 
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
+// How many of `most` items from `first` on lie below `total`.
+constexpr int count_from(int64_t first, int most, int64_t total) {
+    return total - first < most ? int(total - first) : most;
+}
 constexpr int parts(int total, int part) { return (total + part - 1) / part; }
 
 }  // namespace

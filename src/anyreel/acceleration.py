@@ -21,6 +21,7 @@ from anyreel.families.denoisers import (
     speed_up_decoder,
 )
 from anyreel.families.speedups import SETTINGS, Speedups
+from anyreel.families.wan import stock_text
 from anyreel.kernels import select_kernel
 from anyreel.messages import warn_once
 from anyreel.optimize.linears import Groups, block_linears, describe_linears
@@ -76,6 +77,8 @@ def accelerate(pipeline: Any, **settings: Any) -> dict[str, Any]:
         if not obstacles[name]:
             convert_linears(encoder, speedups.quantize)
         components[name] = {"linears": describe_linears(encoder)}
+    if "text_encoder" in encoders and stock_text.install(pipeline):
+        components["text_encoder"]["replaced"] = ["padding"]
     if speed_up_decoder(pipeline):
         components["vae"] = {"replaced": ["decode"]}
     return {

@@ -1,3 +1,5 @@
+import diffusers
+import peft
 import pytest
 import torch
 import transformers
@@ -7,7 +9,7 @@ import anyreel
 from anyreel import kernels
 from anyreel.attention import attend
 from anyreel.attention.registry import method_names
-from tests import small_models
+from tests import small_models, small_wans
 from tests.parity import psnr, relative_error, run_stock
 
 WAN = {"prompt": "a fox"} | small_models.WAN_REQUEST
@@ -78,7 +80,9 @@ def test_every_method_gives_the_same_video_in_the_engine_and_in_a_stock_pipeline
     assert result.report["execution"]["approximations"] == ["attention"]
 
 
-def test_a_method_is_told_the_grid_step_layer_and_branch(wan, monkeypatch):
+@pytest.fixture
+def seen(monkeypatch):
+    """What each call of a sparse method is told."""
     seen = []
 
     def spy(q, k, v, method=None, **options):
@@ -88,6 +92,94 @@ def test_a_method_is_told_the_grid_step_layer_and_branch(wan, monkeypatch):
         return attend(q, k, v, method, **options)
 
     monkeypatch.setattr("anyreel.parallel.attend", spy)
+    return seen
+
+
+def video_to_video():
+    parts = small_models.wan_pipeline().components
+    return diffusers.WanVideoToVideoPipeline(**{name: part for name, part in parts.items() if part is not None})
+
+
+FROM_PICTURE = WAN | {"image": small_wans.picture(), "num_inference_steps": 4}
+FROM_VIDEO = {"prompt": "a fox", "width": 96, "height": 64, "video": [small_wans.picture()] * 5}
+
+
+@pytest.mark.parametrize(
+    ("build", "request_"),
+    [
+        (lambda: small_wans.two_experts(from_image=True), FROM_PICTURE),
+        (video_to_video, FROM_VIDEO | {"num_inference_steps": 8, "strength": 0.5}),
+    ],
+)
+def test_pipelines_that_do_not_name_their_step_are_followed_by_their_scheduler(build, request_, seen):
+    pipeline = build()
+    anyreel.accelerate(pipeline, attention="svg2")
+    run(pipeline, request_)
+    assert [(step, steps) for _, step, steps, *_ in seen] == [(step, 4) for step in range(4) for _ in range(4)]
+    assert len({branch for *_, branch, _, _ in seen}) == 2
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_an_interrupted_request_leaves_no_keys_for_the_next(bare):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    ours, stock = small_wans.image_to_video(), small_wans.image_to_video()
+    anyreel.accelerate(ours.transformer if bare else ours)
+    with pytest.raises(KeyboardInterrupt):
+        ours(**FROM_PICTURE, callback_on_step_end=interrupt)
+    for pipeline in (ours, stock):
+        pipeline.transformer.blocks[0].attn2.to_v.weight.data.neg_()
+    assert relative_error(run(ours, FROM_PICTURE)[0], run(stock, FROM_PICTURE)[0]) <= 1e-4
+
+
+def test_a_lora_whose_strength_changes_between_steps():
+    def strengthen(pipeline, step, *_):
+        pipeline.transformer.set_adapters("default", 3.0 * (step + 1))
+        return {}
+
+    results = []
+    for change in (lambda _: None, anyreel.accelerate):
+        pipeline = small_models.wan_pipeline()
+        pipeline.transformer.add_adapter(peft.LoraConfig(r=4, target_modules=["to_v"], init_lora_weights=False))
+        change(pipeline)
+        options = {"callback_on_step_end": strengthen, "generator": torch.Generator().manual_seed(0)}
+        results.append(pipeline(**WAN, **options, output_type="latent").frames)
+    assert relative_error(*results) <= 1e-4
+
+
+def test_a_second_call_reaches_processors_that_the_user_has_mixed_with_their_own():
+    pipeline = small_models.wan_pipeline()
+    stock = type(pipeline.transformer.blocks[0].attn2.processor)
+    anyreel.accelerate(pipeline, attention="vsa")
+    pipeline.transformer.blocks[0].attn2.set_processor(type("Own", (stock,), {})())
+    anyreel.accelerate(pipeline, attention_kernel="portable")
+    assert {entry["method"] for entry in run(pipeline, WAN)[2]} == {"dense"}
+    pipeline.transformer.set_attn_processor(stock())
+    anyreel.accelerate(pipeline, attention_kernel="sdpa")
+    assert {entry["kernel"] for entry in run(pipeline, WAN)[2]} == {"sdpa"}
+
+
+def test_prompts_are_encoded_at_their_real_length():
+    pipeline, lengths = small_models.wan_pipeline(), []
+    request = {"prompt": ["a fox", "a red kite over the sea"], "num_videos_per_prompt": 2, "max_sequence_length": 40}
+    expected = pipeline.encode_prompt(**request)
+    assert anyreel.accelerate(pipeline)["components"]["text_encoder"]["replaced"] == ["padding"]
+    pipeline.text_encoder.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    torch.testing.assert_close(pipeline.encode_prompt(**request), expected)
+    assert lengths == [7, 1]
+
+
+def test_quantizing_keeps_the_layers_that_a_custom_processor_calls():
+    config = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 32, "num_attention_heads": 2}
+    transformer = diffusers.FluxTransformer2DModel(**config, joint_attention_dim=8, pooled_projection_dim=8)
+    attn = transformer.transformer_blocks[0].attn
+    attn.set_processor(type("Own", (type(attn.processor),), {})())
+    anyreel.accelerate(transformer, quantize="int8")
+    assert (attn.to_q.quantize, attn.fused_projections) == ("int8", False)
+
+
+def test_a_method_is_told_the_grid_step_layer_and_branch(wan, seen):
     report = anyreel.Generator(wan, device="cpu", attention="VIDEO_SPARSE_ATTN").generate(**WAN).report
     assert any("trained" in warning for warning in report["warnings"])
     assert seen == [
@@ -98,7 +190,7 @@ def test_a_method_is_told_the_grid_step_layer_and_branch(wan, monkeypatch):
     ]
 
 
-def test_offload_hooks_before_or_after_keep_working_over_several_requests():
+def test_offload_hooks_before_or_after_keep_working_over_several_requests(seen):
     latents, _, _ = run(small_models.wan_pipeline(), WAN)
     cpu = torch.device("cpu")
 
@@ -117,7 +209,9 @@ def test_offload_hooks_before_or_after_keep_working_over_several_requests():
             for change in order:
                 change(pipeline)
             for _ in range(2):
+                seen.clear()
                 assert relative_error(run(pipeline, WAN)[0], latents) <= 1e-4
+                assert {step for _, step, *_ in seen} == {0, 1, 2}
 
 
 def test_a_processor_swapped_in_later_sees_the_whole_padded_text():

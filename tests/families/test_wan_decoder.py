@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from diffusers import AutoencoderKLWan
-from torch.utils.flop_counter import FlopCounterMode
 
 from anyreel import platforms
 from anyreel.errors import SettingsError, UnsupportedError
@@ -16,7 +15,7 @@ from anyreel.families.wan.bands import Storage
 from anyreel.families.wan.decoder import fits, install
 from anyreel.messages import warn_once
 from anyreel.platforms.rocm import RocmPlatform
-from tests.families.wan_vaes import CONFIGS, as_video, assert_same, make_decoder, make_vae, noise
+from tests.families.wan_vaes import CONFIGS, as_video, assert_same, flops_of, make_decoder, make_vae, noise
 from tests.parity import relative_error
 
 
@@ -70,15 +69,14 @@ def test_norm_takes_extreme_pixels(dtype, value):
     torch.testing.assert_close(norm(frame, torch.empty_like(frame)), stock(frame[:, :, None])[:, :, 0])
 
 
-def test_one_picture_takes_about_a_third_of_stocks_arithmetic(monkeypatch):
-    monkeypatch.setattr(Storage, "accumulates_in_place", lambda _: False)  # The counter does not know that operator.
+def test_one_picture_takes_about_a_third_of_stocks_arithmetic_and_less_by_winograd(monkeypatch):
     vae = make_vae("bundled")
     z, decoder = noise(vae, 1, 8, 8), make_decoder(vae)
-    with FlopCounterMode(display=False) as stock:
-        vae.decode(z)
-    with FlopCounterMode(display=False) as ours:
-        list(decoder(z[0]))
-    assert 0.3 < ours.get_total_flops() / stock.get_total_flops() < 0.4
+    ours, stock = (flops_of(work, monkeypatch) for work in (lambda: list(decoder(z[0])), lambda: vae.decode(z)))
+    monkeypatch.setattr("anyreel.kernels.winograd.core_for", lambda _: None)
+    direct = flops_of(lambda: list(make_decoder(vae)(z[0])), monkeypatch)
+    assert 0.3 < direct / stock < 0.4
+    assert ours < direct / 2
 
 
 @pytest.mark.parametrize("name", ["small", "wan2.2"])

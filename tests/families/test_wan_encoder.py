@@ -2,16 +2,14 @@ import copy
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from anyreel import platforms
 from anyreel.errors import SettingsError, UnsupportedError
-from anyreel.families.wan.bands import Storage
 from anyreel.families.wan.encoder import Encoder
 from anyreel.families.wan.vae_costs import encoding_cost
 from anyreel.families.wan.vae_shape import VaeShape
 from anyreel.optimize.decoding import Decoding
-from tests.families.wan_vaes import CONFIGS, assert_same, make_vae
+from tests.families.wan_vaes import CONFIGS, assert_same, flops_of, make_vae, winograd_threads
 from tests.parity import relative_error
 
 
@@ -71,12 +69,10 @@ def test_bfloat16_errs_at_most_twice_as_much_as_stock(name):
 
 
 def test_the_arithmetic_is_as_predicted_and_stops_growing(monkeypatch):
-    monkeypatch.setattr(Storage, "accumulates_in_place", lambda _: False)  # The counter does not know that operator.
     vae = make_vae("bundled")
-    with FlopCounterMode(display=False) as counter:
-        make_encoder(vae)(picture(vae, 2, 2), 4001)
-    long, short = (encoding_cost(vae.config, (frames, 2, 2), 4).flops for frames in (1001, 41))
-    assert long == short == pytest.approx(counter.get_total_flops(), rel=0.02)
+    counted = flops_of(lambda: make_encoder(vae)(picture(vae, 2, 2), 4001), monkeypatch)
+    long, short = (encoding_cost(vae.config, (n, 2, 2), 4, None, winograd_threads()).flops for n in (1001, 41))
+    assert long == short == pytest.approx(counted, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 from diffusers import AutoencoderKLWan
-from torch.utils.flop_counter import FlopCounterMode
 
 from anyreel import platforms
 from anyreel.checkpoints import load_model, open_checkpoint
@@ -26,7 +25,16 @@ from anyreel.kernels import winograd
 from anyreel.media import scratch
 from anyreel.optimize.decoding import Decoding
 from anyreel.parallel import Team
-from tests.families.wan_vaes import CONFIGS, as_video, assert_same, make_decoder, make_vae, noise
+from tests.families.wan_vaes import (
+    CONFIGS,
+    as_video,
+    assert_same,
+    flops_of,
+    make_decoder,
+    make_vae,
+    noise,
+    winograd_threads,
+)
 from tests.parity import relative_error
 
 # Wide enough for the C++ kernel.
@@ -213,15 +221,13 @@ def test_a_full_disk_names_the_fix(monkeypatch):
     ("name", "decoding"), [("bundled", Decoding()), ("wan2.2", Decoding(10)), ("small", Decoding(8, 16))]
 )
 def test_predicts_the_arithmetic_and_the_scratch_space(name, decoding, monkeypatch):
-    monkeypatch.setattr(Storage, "accumulates_in_place", lambda _: False)  # The counter does not know that operator.
     shelves = []
     monkeypatch.setattr(shelf, "scratch_file", lambda *_: shelves.append(io.BytesIO()) or shelves[-1])
     monkeypatch.setattr(shelf.Shelf, "__exit__", lambda *_: None)
     vae = make_vae(name)
-    with FlopCounterMode(display=False) as counter:
-        list(make_decoder(vae)(noise(vae, 2, 20, 4)[0], decoding))
-    cost = decoding_cost(vae.config, (2, 20, 4), 4, decoding)
-    assert cost.flops == pytest.approx(counter.get_total_flops(), rel=0.05)
+    counted = flops_of(lambda: list(make_decoder(vae)(noise(vae, 2, 20, 4)[0], decoding)), monkeypatch)
+    cost = decoding_cost(vae.config, (2, 20, 4), 4, decoding, winograd_threads=winograd_threads())
+    assert cost.flops == pytest.approx(counted, rel=0.05)
     assert 0.85 * cost.scratch <= len(shelves[0].getvalue()) <= cost.scratch
 
 

@@ -2,9 +2,12 @@
 
 import torch
 from diffusers import AutoencoderKLWan
+from torch.utils.flop_counter import FlopCounterMode
 
 from anyreel import platforms
+from anyreel.families.wan.bands import Storage
 from anyreel.families.wan.decoder import Decoder
+from anyreel.kernels import winograd
 from tests.parity import relative_error
 
 SMALL = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1, "temperal_downsample": [True, True]}
@@ -47,6 +50,26 @@ def noise(vae, *size, batch=1, seed=1):
 
 def make_decoder(vae):
     return Decoder(vae, platforms.resolve_device("cpu"))
+
+
+def flops_of(work, monkeypatch):
+    """The arithmetic of its products, with those of the C++ kernel, which torch's counter does not see."""
+    unseen, convolve = [], winograd.convolve
+
+    def counted(core, windows, weights, bias, out, **how):
+        tiles = out.numel() / winograd.TILE**2
+        unseen.append(2 * 36 * tiles * len(windows) * weights.shape[3])
+        convolve(core, windows, weights, bias, out, **how)
+
+    with monkeypatch.context() as patch, FlopCounterMode(display=False) as counter:
+        patch.setattr(winograd, "convolve", counted)
+        patch.setattr(Storage, "accumulates_in_place", lambda _: False)  # Nor does it know that operator.
+        work()
+    return counter.get_total_flops() + sum(unseen)
+
+
+def winograd_threads():
+    return Storage.on(platforms.resolve_device("cpu"), torch.float32).winograd_threads
 
 
 def as_video(pictures):

@@ -26,18 +26,6 @@ on_x86_linux = pytest.mark.skipif(not drivers.ON_X86_LINUX, reason="the emulated
 
 
 @pytest.fixture(scope="module")
-def start():
-    with drivers.starter() as start:
-        yield start
-
-
-@pytest.fixture(scope="module", params=BUILDS)
-def build(request, start):
-    kind, isa = request.param.split("-")
-    return start(kind), isa
-
-
-@pytest.fixture(scope="module")
 def attention(build):
     library, isa = build
     return partial(library.attention, isa, precision="int8", return_lse=True)

@@ -22,18 +22,6 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["float32", "bfloat16"
 
 
 @pytest.fixture(scope="module")
-def start():
-    with drivers.starter() as start:
-        yield start
-
-
-@pytest.fixture(scope="module", params=BUILDS)
-def build(request, start):
-    kind, isa = request.param.split("-")
-    return start(kind), isa
-
-
-@pytest.fixture(scope="module")
 def attention(build):
     library, isa = build
     return partial(library.attention, isa, return_lse=True)

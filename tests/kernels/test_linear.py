@@ -15,11 +15,11 @@ from torch._dynamo.testing import AotEagerAndRecordGraphs
 from anyreel import SettingsError, UnsupportedError, platforms
 from anyreel.kernels.linear import ao, int8, onednn
 from anyreel.kernels.linear.build import build_linear, plan_linears
-from anyreel.kernels.linear.exact import OnednnLinear, PackedLinear
+from anyreel.kernels.linear.exact import CppLinear, OnednnLinear, PackedLinear
 from anyreel.kernels.linear.int4 import Int4Linear
 from anyreel.kernels.linear.names import check_quantize
 
-LIMITS = {"packed": 1e-5, "here": 0.02, "int_mm": 0.02, "dequantize": 0.012, "int4": 0.12}
+LIMITS = {"packed": 1e-5, "here": 0.02, "onednn": 0.02, "int_mm": 0.02, "dequantize": 0.012, "int4": 0.12}
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 KINDS = [pytest.param("packed", marks=needs_onednn), *list(LIMITS)[1:]]
 
@@ -31,6 +31,10 @@ def cpu():
 def make(kind, weight, bias=None):
     if kind == "packed":
         return PackedLinear(weight, bias)
+    if kind == "onednn":
+        if (sums := onednn.int8_sums(cpu())) is None:
+            pytest.skip("oneDNN has no int8 here")
+        kind = int8.ONEDNN if sums == "wide" else int8.ONEDNN_NARROW
     if kind == "int4":
         return Int4Linear(weight, bias)
     return build_linear(weight, bias, cpu(), "int8") if kind == "here" else int8.Int8Linear(weight, bias, kind)
@@ -115,7 +119,8 @@ def test_the_largest_integers_do_not_saturate(rows, inputs, outputs):
     rotation = make("dequantize", torch.zeros(1, 64)).rotation
     flat = (torch.ones(inputs // 64, 64) @ rotation.T).flatten()
     x, weight = flat.expand(rows, -1), flat * torch.tensor([1.0, -1.0]).repeat(outputs)[:outputs, None]
-    assert error(make("here", weight)(x), F.linear(x, weight)) < 0.01
+    for kind in ("here", "onednn"):
+        assert error(make(kind, weight)(x), F.linear(x, weight)) < 0.01
 
 
 def test_the_probe_tells_whether_full_weights_saturate():
@@ -139,9 +144,11 @@ def test_half_precision_whether_built_so_or_cast_later(kind, dtype):
         assert error(output, expected) < LIMITS[kind]
 
 
-def test_onednn_writes_bfloat16_where_that_is_native():
+@pytest.mark.parametrize("rounds_in_cpp", [False, True])
+def test_onednn_writes_bfloat16_where_that_is_native(rounds_in_cpp):
     x, weight, bias = (tensor.bfloat16() for tensor in problem())
-    layer = int8.Int8Linear(weight, bias, int8.choose_kernel(cpu()), native_bf16=True)
+    layer = make("onednn", weight, bias)
+    layer.native_bf16, layer.rounds_in_cpp = True, rounds_in_cpp
     assert error(layer(x), F.linear(x.float(), weight.float(), bias.float())) < 0.02
 
 
@@ -180,9 +187,10 @@ def test_layers_of_one_shape_share_one_whole_graph(kind):
 
 
 @needs_onednn
-def test_the_plain_weight_layer_uses_onednn_only_where_nothing_is_lost():
+@pytest.mark.parametrize(("kind", "operator"), [(OnednnLinear, "plain_linear"), (CppLinear, "float_linear")])
+def test_a_plain_weight_layer_uses_its_kernel_only_where_nothing_is_lost(kind, operator):
     x, weight, bias = problem(256, 256, 256)
-    layer = OnednnLinear(256, 256)
+    layer = kind(256, 256)
     layer.load_state_dict({"weight": weight, "bias": bias})
     layer(x).sum().backward()
     torch.testing.assert_close(layer.weight.grad, x.sum(0).expand(256, -1), rtol=1e-4, atol=1e-4)
@@ -192,7 +200,7 @@ def test_the_plain_weight_layer_uses_onednn_only_where_nothing_is_lost():
         for run in (layer, torch.compile(layer, fullgraph=True, backend=backend)):
             assert error(run(x.T[None]), F.linear(x.T[None], weight, bias)) < 1e-5
         # Inductor fails on oneDNN's own operator, unless the weights are constants.
-        assert "anyreel.plain_linear" in backend.fw_graphs[0].code
+        assert f"anyreel.{operator}" in backend.fw_graphs[0].code
         with torch.autocast("cpu"):
             assert layer(x).dtype == torch.bfloat16
         assert layer.double()(x.double()).dtype == torch.float64
@@ -211,9 +219,10 @@ def test_a_layer_lets_its_weights_go_and_can_be_copied(kind):
     assert torch.equal(twin(x), expected)
 
 
-def test_packed_int8_follows_a_move_to_another_device():
+@pytest.mark.parametrize("kind", ["here", "onednn"])
+def test_int8_for_the_cpu_follows_a_move_to_another_device(kind):
     x, weight, bias = problem()
-    layer = make("here", weight, bias).to("meta")
+    layer = make(kind, weight, bias).to("meta")
     assert layer.values.is_meta
     assert layer(x.to("meta")).shape == (len(x), len(weight))
 
@@ -223,6 +232,8 @@ def test_misuse_is_refused():
     layer = make("here", weight, bias)
     with pytest.raises(ValueError, match="takes 192 features, not 191"):
         layer(x[:, 1:])
+    with pytest.raises(ValueError, match="its input on meta"):
+        layer(x.to("meta"))
     with pytest.raises(UnsupportedError, match="cannot be saved"):
         layer.state_dict()
     with pytest.raises(UnsupportedError, match="no gradient"):

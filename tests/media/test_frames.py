@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,9 +10,15 @@ import pytest
 from PIL import Image
 
 from anyreel.errors import OutputError
-from anyreel.media import allocate_frames, plan_output, scratch
+from anyreel.media import plan_output, scratch
+from anyreel.media.frames import FrameFile
 
 SHAPE = (1, 2, 16, 16, 3)
+
+
+def allocate_frames(shape):
+    with closing(FrameFile(shape)) as file:
+        return file.array()
 
 
 @pytest.fixture

@@ -117,6 +117,18 @@ def test_streaming_keeps_float16_within_range(wan, use, monkeypatch):
     assert same(anyreel.Generator(wan, offload="disk", **WAN).generate(), resident)
 
 
+def test_no_room_for_the_strips_shows_before_anything_is_denoised(wan, use, monkeypatch):
+    def refuse(size, contents):
+        raise anyreel.OutputError(f"{contents}: {size}")
+
+    monkeypatch.setattr("anyreel.families.wan.shelf.scratch_file", refuse)
+    use(Placement(decoding=Decoding(rows=2)))
+    stages = set()
+    with pytest.raises(anyreel.OutputError, match=r"strips: [1-9]"):
+        anyreel.Generator(wan, device="cpu", **WAN).generate(on_progress=lambda update: stages.add(update.stage))
+    assert "denoise" not in stages
+
+
 def test_chunks_and_strips_change_only_rounding(wan, use, monkeypatch):
     generator, sizes, limit = anyreel.Generator(wan, device="cpu", **WAN), [], rows.row_limit
     whole = generator.generate()
@@ -313,8 +325,9 @@ def test_packed_blocks_survive_an_interrupt_within_a_step_and_another_size(wan, 
         raise KeyboardInterrupt
 
     dtype = "bfloat16" if resolve_device("cpu").supports.bf16 else "float32"
+    monkeypatch.setattr("anyreel.kernels.linear.cpp_floats.beats_torch", lambda *_: False)
     monkeypatch.setattr(onednn, "beats_torch", lambda *_: True)
-    monkeypatch.setattr(linear_build, "_LEAST_PACKED", 1)
+    monkeypatch.setattr(linear_build, "_LEAST_WEIGHTS", 1)
     generator = anyreel.Generator(wan, device="cpu", offload=offload, dtype=dtype, **WAN)
     first = generator.generate().latents
     with monkeypatch.context() as patch:

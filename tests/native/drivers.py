@@ -18,10 +18,14 @@ from filelock import FileLock
 
 from anyreel.kernels import cpp_abi as abi
 from anyreel.kernels.cpp_library import describe, load_library
+from anyreel.messages import dtype_name
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 ON_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
+# Each kind of problem, in driver.cpp's order, and the arrays that it writes.
+RESULTS = {abi.Attention: ("out", "lse"), abi.Convolution: ("out",), abi.Rounding: ("bytes", "steps")}
+RESULTS |= {abi.Product: ("out",), abi.Linear: ("out",)}
 
 
 def require(*programs):
@@ -67,7 +71,7 @@ def _memory(tensor):
 
 
 class Driver:
-    """A running driver.cpp, with the `attention` of `cpp_library.Library`."""
+    """A running driver.cpp, with the `attention` and `call` of `cpp_library.Library`."""
 
     def __init__(self, *command):
         # Leak checking needs ptrace, which containers often forbid.
@@ -97,17 +101,28 @@ class Driver:
 
         tensors = {"q": q, "k": k, "v": v, "key_bias": key_bias, "out": out, "lse": lse}
         tensors |= {name: getattr(table, name, None) for name in abi.TABLE_ARRAYS}
-        buffers = {getattr(abi.Attention, name).offset: _memory(x) for name, x in tensors.items() if x is not None}
-        self._process.stdin.write(bytes(problem) + struct.pack("q", len(buffers)))
-        for field, data in buffers.items():
-            self._process.stdin.write(struct.pack("qq", field, len(data)) + data)
+        self._solve(problem, tensors)
+        return out, lse
+
+    def call(self, isa, problem, dtype, **arrays):
+        problem.isa, problem.dtype = int(self.supported[isa]), abi.DTYPES.index(dtype_name(dtype))
+        problem.threads = torch.get_num_threads()
+        self._solve(problem, arrays)
+
+    def _solve(self, problem, tensors):
+        kind, tensors = type(problem), {name: x for name, x in tensors.items() if x is not None}
+        request = struct.pack("q", list(RESULTS).index(kind)) + bytes(problem) + struct.pack("q", len(tensors))
+        self._process.stdin.write(request)
+        for name, tensor in tensors.items():
+            data = _memory(tensor)
+            header = struct.pack("qqq", getattr(kind, name).offset, name in RESULTS[kind], len(data))
+            self._process.stdin.write(header + data)
         self._process.stdin.flush()
 
         assert self._process.stdout.read(8) == struct.pack("q", abi.OK), "the driver failed; see its standard error"
-        for result in (out, lse) if return_lse else (out,):
+        for result in (tensor for name, tensor in tensors.items() if name in RESULTS[kind]):
             data = self._process.stdout.read(result.nbytes)
             ctypes.memmove(result.data_ptr(), data, len(data))
-        return out, lse
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from torch._dynamo.utils import counters
 
 import anyreel
 from anyreel import platforms
+from anyreel.optimize import rows
 from tests import small_models
 from tests.parity import relative_error, run_stock
 
@@ -27,11 +28,15 @@ def use_backend(monkeypatch):
     [
         (small_models.wan_pipeline, WAN | {"guidance_scale": 1}, {}, 1),
         (small_models.wan_pipeline, WAN, {"attention": "vsa", "attention_options": {"sparsity": 0.5}}, 2),
+        (small_models.wan_pipeline, WAN | {"guidance_scale": 1}, {"quantize": "int8"}, 1),
         (small_models.flux_pipeline, FLUX, {}, 2),
     ],
-    ids=["wan", "wan-vsa, a graph for any prompt length after the first", "flux, two kinds of block"],
+    ids=["wan", "wan-vsa, a graph for any prompt length after the first", "wan-int8", "flux, two kinds of block"],
 )
-def test_blocks_share_a_graph_without_breaks(use_backend, build, request_, settings, graphs):
+def test_blocks_share_a_graph_without_breaks(use_backend, build, request_, settings, graphs, monkeypatch):
+    if "quantize" in settings:  # Also in chunks, as a real video is.
+        for name in ("_CPU_ROWS", "_OTHER_ROWS"):
+            monkeypatch.setattr(rows, name, 40)
     use_backend(backend := CompileCounter())
     pipeline = build()
     anyreel.accelerate(pipeline, **settings)

@@ -9,8 +9,8 @@ from transformers import CLIPTextConfig, CLIPTextModelWithProjection, UMT5Config
 
 from anyreel import UnsupportedError, platforms
 from anyreel.checkpoints import load_model, load_pipeline, open_checkpoint
-from anyreel.kernels.linear import onednn
-from anyreel.kernels.linear.build import build_linear
+from anyreel.kernels.linear import cpp_floats, onednn
+from anyreel.kernels.linear.build import build_linear, plan_linears
 from anyreel.kernels.linear.frozen import FrozenLinear
 from anyreel.kernels.linear.int4 import Int4Linear
 from anyreel.optimize.linears import block_linears, describe_linears, replace_group
@@ -171,12 +171,12 @@ def test_the_benchmark_checks_each_format_against_its_own_error(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "flags", "packs"), [(23, {"avx2"}, True), (25, {"avx2"}, False), (25, {"avx512f"}, True)]
+    ("name", "isa", "kernel"),
+    [("AMD EPYC", "avx2", "cpp avx2"), ("AMD EPYC", "avx512", "onednn packed"), ("Intel Xeon", "avx2", "torch")],
 )
-def test_float32_is_packed_on_every_amd_but_zen_3(monkeypatch, family, flags, packs):
-    monkeypatch.setattr(onednn, "cpu_family", lambda: family)
-    monkeypatch.setattr(onednn, "cpu_info", lambda: SimpleNamespace(flags=flags))
-    monkeypatch.setattr(onednn, "_is_zen_3", onednn._is_zen_3.__wrapped__)
+def test_the_kernel_for_float32(monkeypatch, name, isa, kernel):
+    monkeypatch.setattr(cpp_floats, "checked_core", lambda _: SimpleNamespace(isa=isa))
     monkeypatch.setattr(onednn, "_available", lambda _: True)
-    device = SimpleNamespace(name="AMD EPYC", properties=SimpleNamespace(architecture="x86_64"))
-    assert onednn.beats_torch(device, torch.float32) == packs
+    x86 = SimpleNamespace(architecture="x86_64")
+    device = SimpleNamespace(name=name, torch_device=torch.device("cpu"), properties=x86)
+    assert plan_linears(device, torch.float32, None).kernel == kernel

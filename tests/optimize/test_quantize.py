@@ -58,6 +58,7 @@ def add_lora(model):
 def prefers_onednn(monkeypatch):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("torch has no oneDNN")
+    monkeypatch.setattr("anyreel.kernels.linear.cpp_floats.beats_torch", lambda *_: False)
     monkeypatch.setattr(onednn, "beats_torch", lambda *_: True)
 
 

@@ -1,10 +1,12 @@
 from types import SimpleNamespace
 
+import diffusers
 import numpy as np
 import pytest
 import torch
 
 import anyreel
+from anyreel.messages import warn_once
 from anyreel.optimize.step_cache import cache_steps, take_skipped_steps
 from tests import small_models
 from tests.parity import relative_error, run_stock
@@ -75,6 +77,35 @@ def test_steps_whose_timesteps_round_alike_are_not_taken_for_guidance_branches()
         scheduler.step_index, latents = step, torch.full((4,), 10.0 - step)
         assert torch.equal(denoiser(latents, timestep)[0], 2 * latents)
     assert take_skipped_steps(denoiser) == [2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("strength", [1, 0.5])
+@pytest.mark.parametrize("kind", ["PNDM", "DDIM", "EulerDiscrete"])
+def test_the_first_fifth_and_the_last_step_always_run(kind, strength):
+    class Denoiser(torch.nn.Module):
+        def forward(self, hidden_states, timestep):
+            return (hidden_states / 10,)
+
+    scheduler = getattr(diffusers, f"{kind}Scheduler")(**{"skip_prk_steps": True} if kind == "PNDM" else {})
+    scheduler.set_timesteps(20)
+    steps, denoiser, latents = int(20 * strength), Denoiser(), torch.ones(4)
+    timesteps = scheduler.timesteps[-steps:] if strength < 1 else scheduler.timesteps
+    if hasattr(scheduler, "set_begin_index"):
+        scheduler.set_begin_index(20 - steps)
+    cache_steps(denoiser, 1e9, lambda: scheduler)
+    for timestep in timesteps:
+        latents = scheduler.step(denoiser(latents, timestep)[0], timestep, latents).prev_sample
+    assert take_skipped_steps(denoiser) == list(range(steps // 5, steps - 1))
+
+
+def test_another_pipeline_that_shares_the_denoiser_is_exact_and_told_so(caplog):
+    first = small_models.wan_pipeline()
+    second = small_models.wan_pipeline(transformer=first.transformer)
+    exact, _ = run_stock(second, 1, **WAN | {"num_inference_steps": 6})
+    anyreel.accelerate(first, step_cache=1)
+    warn_once.cache_clear()
+    assert relative_error(run_stock(second, 1, **WAN | {"num_inference_steps": 6})[0], exact) <= 1e-4
+    assert "step_cache skips nothing here" in caplog.text
 
 
 def test_each_expert_computes_before_it_skips():

@@ -11,7 +11,7 @@ from torch import nn
 from anyreel.errors import UnsupportedError
 from anyreel.families.attention_setup import AttentionSetup
 from anyreel.families.generic import stream_blocks
-from anyreel.families.generic.sdpa import intercept_sdpa
+from anyreel.families.generic.sdpa import intercept_sdpa, stop_intercepting
 from anyreel.families.profiles import profile_of
 from anyreel.families.speedups import Speedups
 from anyreel.families.wan import block as wan
@@ -85,8 +85,10 @@ def speed_up(
     """Change `denoiser` in place, and list what was replaced. A second call replaces the first one's choices."""
     check_denoiser(denoiser, speedups)
     if wan.fits(denoiser):
-        replaced = wan.install(denoiser, speedups.attention, attention_dtype)
+        stop_intercepting(denoiser)
+        replaced = wan.install(denoiser, speedups.attention, attention_dtype, scheduler)
     else:
+        wan.update_processors(denoiser, speedups.attention)
         intercept_sdpa(denoiser, speedups.attention, warn, attention_dtype, scheduler)
         replaced = ["SDPA calls", *(["blocks"] if stream_blocks.install(denoiser) else [])]
     compile_blocks(denoiser, device if speedups.compile else None)

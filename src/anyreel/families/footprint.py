@@ -58,6 +58,7 @@ class Work:
     linear: float = 0
     attention: float = 0
     convolution: float = 0
+    winograd: float = 0  # convolutions by the C++ kernel, as it multiplies them
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
+from typing import ClassVar
 
 VERSION = 3
 MAX_HEAD_DIM = 256
@@ -29,6 +30,7 @@ class PerHead(ctypes.Structure):
 class Problem(ctypes.Structure):
     """What each of the others starts with."""
 
+    function: ClassVar[str]  # that solves it in one call
     _fields_ = (*_fields(c_int64, "isa", "dtype", "threads"), ("parallel", c_void_p))
 
 
@@ -66,6 +68,14 @@ class Product(Problem):
     )
 
 
+class Linear(Problem):
+    function = "anyreel_linear"
+    _fields_ = (
+        *_fields(c_int64, "rows", "inputs", "outputs", "row_stride"),
+        *_fields(c_void_p, "x", "weights", "bias", "out"),
+    )
+
+
 def declare(library: ctypes.CDLL) -> None:
     """Give the functions their signatures. Check `anyreel_abi_version()` first."""
     for function, result, arguments in (
@@ -78,6 +88,7 @@ def declare(library: ctypes.CDLL) -> None:
         (library.anyreel_convolve, c_int, (POINTER(Convolution),)),
         (library.anyreel_round, c_int, (POINTER(Rounding),)),
         (library.anyreel_multiply, c_int, (POINTER(Product),)),
+        (library.anyreel_linear, c_int, (POINTER(Linear),)),
         (library.anyreel_peak_loop, c_double, (c_int, c_int, c_int64)),
     ):
         function.restype, function.argtypes = result, arguments

@@ -89,17 +89,13 @@ class Library:
         self._run(describe(self.built.index(isa), q, k, v, scale, key_bias, table, precision, out, lse))
         return out, lse
 
-    def call(
-        self,
-        isa: str,
-        problem: abi.Convolution | abi.Rounding | abi.Product,
-        dtype: torch.dtype,
-        **arrays: Tensor | None,
-    ) -> None:
-        """Solve a problem whose sizes are filled in. `arrays` are its pointers by name, and are trusted."""
+    def call(self, isa: str, problem: abi.Problem, dtype: torch.dtype, **arrays: Tensor | None) -> None:
+        """Solve a problem whose sizes are filled in. `arrays` are its pointers by name. Their sizes are trusted."""
         problem.isa, problem.dtype = self.built.index(isa), abi.DTYPES.index(dtype_name(dtype))
         problem.threads, problem.parallel = torch.get_num_threads(), openmp_entry()
         for name, array in arrays.items():
+            if array is not None and not array.is_cpu:
+                raise ValueError(f"This layer was prepared for the CPU, and cannot take a tensor on {array.device}.")
             setattr(problem, name, None if array is None else array.data_ptr())
         status = getattr(self._c, problem.function)(problem)
         if status == abi.OUT_OF_MEMORY:

@@ -11,6 +11,7 @@ from torch import Tensor
 from anyreel.kernels import cpp_abi as abi
 from anyreel.kernels.cpp import checked_core
 from anyreel.kernels.cpp_library import Core
+from anyreel.platforms import cpu_info
 
 TILE = 4
 # For the same outputs, its products take this share of a direct convolution's.
@@ -24,7 +25,9 @@ _POINTS, _MOST_CHUNK, _MOST_SLAB, _MOST_TASK_TILES = 36, 288, 192, 48
 def core_for(dtype: torch.dtype) -> Core | None:
     """The core, if its kernel is the fastest way for this dtype on this CPU. It always multiplies in float32."""
     core = checked_core(self_check) if dtype in (torch.float32, torch.bfloat16) else None
-    return None if core is None or (dtype == torch.bfloat16 and core.library.cpu_has_amx) else core
+    # AMX and Arm's matrix instructions multiply bfloat16 at four times float32's rate or more.
+    has_matrix_units = core is not None and (core.library.cpu_has_amx or "bf16" in cpu_info().flags)
+    return None if dtype == torch.bfloat16 and has_matrix_units else core
 
 
 def suits(inputs: int, outputs: int) -> bool:

@@ -1,7 +1,6 @@
 """Read images, write frames as video or image files, and read back the settings stored in them."""
 
 from anyreel.media.files import check_writable, write_text_atomically
-from anyreel.media.frames import allocate_frames
 from anyreel.media.images import ImageSource, crop_to, read_image
 from anyreel.media.metadata import read_metadata
 from anyreel.media.output import OutputPlan, OutputWriter, plan_output
@@ -13,7 +12,6 @@ __all__ = [
     "ImageSource",
     "OutputPlan",
     "OutputWriter",
-    "allocate_frames",
     "check_writable",
     "crop_to",
     "plan_output",

@@ -48,12 +48,3 @@ class FrameFile:
 
     def _seek(self, output: int, index: int) -> None:
         self._file.seek((output * self.shape[1] + index) * math.prod(self.shape[2:]))
-
-
-def allocate_frames(shape: Sequence[int]) -> Pixels:
-    """A zeroed uint8 array. A large one is backed by a file without a name, which goes when the array does."""
-    file = FrameFile(shape)
-    try:
-        return file.array()
-    finally:
-        file.close()

@@ -10,7 +10,7 @@ from torch import nn
 
 from anyreel.errors import UnsupportedError
 from anyreel.kernels.linear.build import PLAIN, build_linear
-from anyreel.kernels.linear.exact import OnednnLinear
+from anyreel.kernels.linear.exact import CppLinear, OnednnLinear
 from anyreel.kernels.linear.frozen import FrozenLinear
 from anyreel.messages import dtype_name
 from anyreel.platforms import Device
@@ -33,7 +33,7 @@ def block_linears(model: nn.Module) -> dict[str, tuple[str, ...]]:
         name: (name,)
         for name, layer in model.named_modules()
         # Subclasses compute something else, or are never called, as in `nn.MultiheadAttention`.
-        if type(layer) in (nn.Linear, OnednnLinear)
+        if type(layer) in (nn.Linear, CppLinear, OnednnLinear)
         and name.startswith(lists)
         and not _SENSITIVE.search(name)
         and min(layer.weight.shape) >= _LEAST_FEATURES

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from anyreel.errors import UnsupportedError
-from anyreel.kernels.linear import onednn
+from anyreel.kernels.linear import cpp_floats, onednn
 from anyreel.kernels.linear.build import plan_linears
-from anyreel.kernels.linear.exact import OnednnLinear
+from anyreel.kernels.linear.exact import CppLinear, OnednnLinear
 from anyreel.kernels.linear.frozen import FrozenLinear
 from anyreel.kernels.linear.names import check_quantize
 from anyreel.optimize.linears import Groups, block_linears, replace_group
@@ -54,9 +54,11 @@ def convert_linears(
     # A hook that has replaced `forward` holds on to the old one, so changing the class would only mislead the report.
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
     layers = [layer for layer in layers if layer.weight.is_cpu and layer.weight.dtype == torch.float32]
-    if layers and onednn.beats_torch(resolve_device("cpu"), torch.float32):
-        for layer in layers:
-            layer.__class__ = OnednnLinear
+    for kernel, kind in ((cpp_floats, CppLinear), (onednn, OnednnLinear)):
+        if layers and kernel.beats_torch(resolve_device("cpu"), torch.float32):
+            for layer in layers:
+                layer.__class__ = kind
+            return
 
 
 def _obstacle(model: nn.Module) -> str | None:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anyreel.messages import warn_once
 from anyreel.optimize.hooks import Hook, ensure_hook, find_hook, named_arguments
 from anyreel.parallel import agree
 
@@ -107,6 +108,9 @@ class _StepCache(Hook):
         scheduler = self.scheduler() if self.threshold else None
         if scheduler is None:
             return self.inner(*args, **kwargs)
+        if _is_idle(scheduler):
+            warn_once("step_cache skips nothing here: it follows the scheduler of the pipeline that was accelerated.")
+            return self.inner(*args, **kwargs)
         # `set_timesteps` makes a new tensor, so this also notices a new request after an interrupted one.
         if self.run is None or self.run.timesteps is not scheduler.timesteps:
             self.run = _Run(scheduler.timesteps)
@@ -126,13 +130,17 @@ class _StepCache(Hook):
 
     def _advance(self, run: _Run, scheduler: Any, latents: Tensor, timestep: float) -> None:
         """Move on to the next branch or step. A step's first branch decides for all, so that guidance stays true."""
-        index = getattr(scheduler, "step_index", None)
+        first = getattr(scheduler, "begin_index", None) or 0  # Image-to-image begins part of the way through.
+        index = None if getattr(scheduler, "step_index", None) is None else scheduler.step_index - first
         # Two steps can have one timestep, once it is rounded to a whole number or to bfloat16.
         if timestep == run.timestep and index in (None, run.step):
             run.branch += 1
             return
         run.step, run.timestep, run.branch = run.step + 1 if index is None else index, timestep, 0
-        steps, previous, run.latents = len(run.timesteps), run.latents, latents.clone()
+        steps = len(run.timesteps) - first
+        if not hasattr(scheduler, "step_index"):  # These do not say where they began, and PNDM repeats timesteps.
+            steps = run.step + 1 + int((run.timesteps.unique() - timestep).abs().argmin())
+        previous, run.latents = run.latents, latents.clone()
         run.skipping = False
         if previous is not None and previous.shape == latents.shape and _WARM_UP_SHARE * steps <= run.step < steps - 1:
             run.expected_change += run.passes[0].sensitivity * _size(latents - previous)
@@ -141,6 +149,12 @@ class _StepCache(Hook):
             run.skipped.append(run.step)
         else:
             run.expected_change = 0.0
+
+
+def _is_idle(scheduler: Any) -> bool:
+    """Whether it has not been started or has finished, as when another pipeline shares the denoiser."""
+    is_finished = (getattr(scheduler, "step_index", None) or 0) >= len(scheduler.timesteps)
+    return is_finished or getattr(scheduler, "num_inference_steps", 0) is None
 
 
 def _size(values: Tensor) -> float:

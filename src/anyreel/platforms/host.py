@@ -49,12 +49,6 @@ def cpu_info() -> CpuInfo:
     )
 
 
-def cpu_family() -> int | None:
-    """x86's family number, where the system tells it. A virtual machine may hide the model's name, but not this."""
-    number = _proc_field("cpuinfo", "cpu family") or ""
-    return int(number) if number.isdecimal() else None
-
-
 @contextmanager
 def limit_threads() -> Iterator[int]:
     """Hold torch to the threads that can really run, and yield that count. A lower setting stays as it is."""

@@ -20,10 +20,13 @@ from anyreel.attention import attend
 from anyreel.engine.hardware import Hardware
 from anyreel.families.base import Execution
 from anyreel.families.footprint import Work
+from anyreel.families.wan.bands import Storage
+from anyreel.families.wan.convolutions import WinogradSum
 from anyreel.kernels.linear.build import build_linear
+from anyreel.kernels.winograd import SHARE_OF_PRODUCTS
 from anyreel.optimize.offload.cache import cache_folder
 
-VERSION = 1
+VERSION = 2
 _GOOD_FOR_SECONDS = 30 * 24 * 3600
 _SECONDS_EACH = 0.25
 # Norms, activations and copies between the large products. Measured on Wan's blocks and decoder.
@@ -40,11 +43,13 @@ class Speed:
     linear: float
     attention: float
     convolution: float
+    winograd: float
     copying: float
 
     def seconds(self, work: Work, streamed_bytes: int) -> float:
         """Streaming overlaps the arithmetic, so the slower of the two counts."""
         products = work.linear / self.linear + work.attention / self.attention + work.convolution / self.convolution
+        products += work.winograd / self.winograd
         return max(products * _OVERHEAD, streamed_bytes / self.copying)
 
 
@@ -135,11 +140,18 @@ def _rates(execution: Execution) -> list[float]:
         values(*shape, dtype=execution.vae_dtype).contiguous(memory_format=layout)
         for shape in ((1, channels, rows // 16, 128), (channels, channels, 3, 3))
     )
+    direct = rate(2 * 9 * channels * picture.numel(), partial(F.conv2d, picture, kernel, padding=1))
+    by_winograd = direct
+    if (storage := Storage.on(device, execution.vae_dtype)).winograd:
+        frames = [values(1, channels, 66, 128, dtype=execution.vae_dtype).contiguous(memory_format=layout)]
+        convolve = partial(WinogradSum([kernel], None, storage), frames, None, 0)
+        by_winograd = rate(2 * 9 * channels**2 * 64 * 128 * SHARE_OF_PRODUCTS, convolve)
     source = device.host_buffer(32 << 20).zero_()
     return [
         rate(2 * rows * width**2, partial(layer, values(rows, width))),
         rate(4 * 2 * rows * q.numel(), attention),
-        rate(2 * 9 * channels * picture.numel(), partial(F.conv2d, picture, kernel, padding=1)),
+        direct,
+        by_winograd,
         rate(len(source), partial(torch.empty_like(source, device=device.torch_device).copy_, source)),
     ]
 

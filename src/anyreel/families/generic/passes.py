@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,23 +14,11 @@ from anyreel.errors import UnsupportedError
 from anyreel.families.attention_setup import AttentionSetup
 from anyreel.families.profiles import Profile
 from anyreel.families.profiles.profile import Grid
-from anyreel.families.schedulers import place_in_loop
+from anyreel.families.schedulers import Loop
 from anyreel.optimize.compiling import Opaque
 from anyreel.optimize.hooks import named_arguments
 
-# More passes than this in one step mean that the scheduler we watch is not the one that steps.
-_MOST_BRANCHES = 4
 _KEEP_FIRST_FRAME = ("block_sparse", "rainfusion")
-
-
-@dataclass
-class _Loop:
-    """One sampling loop. Guidance branches are told apart by their order in a step."""
-
-    timesteps: Tensor
-    step: int = -1
-    branch: int = 0
-    method_state: dict[Any, Any] = field(default_factory=dict)
 
 
 class Passes:
@@ -46,7 +34,8 @@ class Passes:
         self.text_tokens = 0
         self.context = AttentionContext()
         self.all_visible = False  # whether the mask that the model builds hides nothing
-        self._loop: _Loop | None = None
+        self._loop: Loop | None = None
+        self._method_state: dict[Any, Any] = {}
         blocks = [block for name in profile.blocks for block in transformer.get_submodule(name)]
         self._layers = len(blocks)
         for index, block in enumerate(blocks):
@@ -84,15 +73,11 @@ class Passes:
 
     def _locate(self, timestep: Tensor) -> AttentionContext:
         scheduler = self.scheduler() if self.scheduler else None
-        if scheduler is not None and (place := place_in_loop(scheduler, timestep)) is not None:
-            # `set_timesteps` makes a new tensor, so this also notices a new request after an interrupted one.
-            if self._loop is None or self._loop.timesteps is not scheduler.timesteps:
-                self._loop = _Loop(scheduler.timesteps)
-            loop, (step, steps) = self._loop, place
-            loop.step, loop.branch = step, loop.branch + 1 if step == loop.step else 0
-            if loop.branch < _MOST_BRANCHES:
-                state = loop.method_state
-                return AttentionContext(step=step, steps=steps, layers=self._layers, branch=loop.branch, state=state)
+        if scheduler is not None and hasattr(scheduler, "timesteps"):
+            if self._loop is None or not self._loop.follows(scheduler):
+                self._loop, self._method_state = Loop(scheduler.timesteps), {}
+            if (place := self._loop.enter(scheduler, timestep)) is not None:
+                return AttentionContext(**place._asdict(), layers=self._layers, state=self._method_state)
         return AttentionContext(layers=self._layers)
 
     def _drop_padding(self, transformer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

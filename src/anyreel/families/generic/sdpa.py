@@ -12,7 +12,7 @@ from anyreel.attention import attend
 from anyreel.families.attention_setup import AttentionSetup
 from anyreel.families.generic.passes import Passes
 from anyreel.families.profiles import profile_of
-from anyreel.optimize.hooks import Hook, ensure_hook
+from anyreel.optimize.hooks import Hook, ensure_hook, find_hook
 
 
 def intercept_sdpa(
@@ -28,19 +28,27 @@ def intercept_sdpa(
     `scheduler` gives that of the request in progress, from which sparse methods learn the step.
     """
     hook = ensure_hook(denoiser, _Intercepting)
-    hook.setup, hook.warn, hook.dtype = setup, warn, dtype
+    hook.setup, hook.warn, hook.dtype, hook.is_on = setup, warn, dtype, True
     if profile := profile_of(type(denoiser).__name__):
         hook.passes = hook.passes or Passes(denoiser, profile)
         hook.passes.configure(setup, scheduler, warn)
 
 
+def stop_intercepting(denoiser: nn.Module) -> None:
+    if hook := find_hook(denoiser, _Intercepting):
+        hook.is_on = False
+
+
 class _Intercepting(Hook):
+    is_on: bool
     setup: AttentionSetup
     warn: Callable[[str], None]
     dtype: torch.dtype | None
     passes: Passes | None = None
 
     def around(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_on:
+            return self.inner(*args, **kwargs)
         if self.passes is not None:
             self.passes.enter(module, args, kwargs)
         # Many models bypass Diffusers' attention dispatcher, but all of them end in this one torch function.

@@ -20,6 +20,7 @@ Rotary = tuple[Tensor, Tensor]  # cos and sin, each [tokens, head_dim]
 
 # Fused layers have the names that Diffusers gives them.
 _PROJECTIONS = {"to_qkv": ("to_q", "to_k", "to_v"), "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj")}
+_PROCESSORS = (flux.FluxAttnProcessor, hunyuan.HunyuanVideoAttnProcessor2_0)
 _FLOAT16_LIMIT = torch.finfo(torch.float16).max
 
 
@@ -35,6 +36,8 @@ def install(denoiser: nn.Module) -> bool:
 
 def fuse_linears(denoiser: nn.Module) -> dict[str, list[str]]:
     """The linear layers that share an input, joined. Tells the blocks to expect that."""
+    if any(type(block.attn.processor) not in _PROCESSORS for block in _blocks(denoiser)):
+        return {}  # One of the user's own may call the separate layers.
     paths, groups = {module: path for path, module in denoiser.named_modules()}, {}
     for attn in (block.attn for block in _blocks(denoiser)):
         attn.fused_projections = True

@@ -80,12 +80,14 @@ class CrossAttention(_Processor):
         # Image-to-video puts the picture's tokens before the text, and attends to each separately.
         text_tokens = TEXT_TOKENS if folded is None else folded.tokens.shape[1]
         image, text = (None, context) if attn.add_k_proj is None else context.tensor_split([-text_tokens], dim=1)
-        known = {} if folded is None else folded.keys_and_values
+        # A LoRA's strength may change between steps.
+        is_adapted = any(hasattr(getattr(attn, name, None), "base_layer") for name in ("to_k", "to_v", "to_kv"))
+        known = {} if folded is None or is_adapted else folded.keys_and_values
         if self.layer not in known:
             k, v = attn.to_kv(text).chunk(2, dim=-1) if attn.fused_projections else (attn.to_k(text), attn.to_v(text))
             known[self.layer] = self._heads(attn.norm_k(k)), self._heads(v)
         k, v = known[self.layer]
-        attended = attend(q, k, v, key_bias=None if folded is None else folded.key_bias, kernel=kernel)
+        attended = attend(q, k, v, key_bias=None if folded is None else folded.key_bias.to(q.device), kernel=kernel)
         if image is not None:
             k, v = self._heads(attn.norm_added_k(attn.add_k_proj(image))), self._heads(attn.add_v_proj(image))
             attended = attended + attend(q, k, v, kernel=kernel)

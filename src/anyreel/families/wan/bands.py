@@ -14,7 +14,7 @@ from torch import Tensor
 from anyreel.families.wan.vae_shape import FAR, clipped
 from anyreel.kernels import winograd
 from anyreel.kernels.cpp_library import Core
-from anyreel.platforms import Device
+from anyreel.platforms import Device, cpu_info
 
 # Takes a band's last two rows, and gives the two above its first; None at the top.
 Seam = Callable[[Tensor], Tensor | None]
@@ -40,7 +40,7 @@ class Storage:
 
     @property
     def winograd_threads(self) -> int:
-        return torch.get_num_threads() if self.winograd else 0
+        return min(torch.get_num_threads(), cpu_info().threads) if self.winograd else 0
 
     def copy(self, tensor: Tensor) -> Tensor:
         memory_format = self.memory_format if tensor.ndim == 4 else torch.contiguous_format

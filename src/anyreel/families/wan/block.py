@@ -1,5 +1,6 @@
 """A faster forward for Diffusers' WanTransformerBlock, and the call that puts it in place."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -43,9 +44,16 @@ def fuse_linears(transformer: Any) -> Groups:
     }
 
 
-def install(transformer: Any, setup: AttentionSetup, attention_dtype: torch.dtype | None = None) -> list[str]:
+def install(
+    transformer: Any,
+    setup: AttentionSetup,
+    attention_dtype: torch.dtype | None = None,
+    scheduler: Callable[[], Any] | None = None,
+) -> list[str]:
     """Change `transformer` in place, and list what was replaced. A second call replaces the first one's choices."""
     passes = ensure_hook(transformer, Passes)
+    passes.scheduler = scheduler
+    passes.reset_state(transformer)
     ensure_hook(transformer.condition_embedder, DistinctTimesteps)
     for layer, block in enumerate(transformer.blocks):
         block.attn1.set_processor(SelfAttention(block.attn1, setup, passes, layer, attention_dtype))
@@ -58,6 +66,13 @@ def install(transformer: Any, setup: AttentionSetup, attention_dtype: torch.dtyp
         "attention",
         *(["blocks"] if all("_anyreel_forward" in vars(block) for block in transformer.blocks) else []),
     ]
+
+
+def update_processors(denoiser: Any, setup: AttentionSetup) -> None:
+    """For a transformer that no longer `fits`, since the user has replaced only some of our processors."""
+    for processor in getattr(denoiser, "attn_processors", {}).values():
+        if isinstance(processor, SelfAttention | CrossAttention):
+            processor.setup = setup
 
 
 def forward(

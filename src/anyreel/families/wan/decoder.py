@@ -16,7 +16,7 @@ from anyreel.families.wan.shelf import Shelf
 from anyreel.families.wan.strips import Strips
 from anyreel.families.wan.tiles import in_tiles
 from anyreel.families.wan.vae_costs import decoding_cost
-from anyreel.families.wan.vae_modes import computed
+from anyreel.families.wan.vae_modes import computed, denormalised
 from anyreel.families.wan.vae_shape import VaeShape, tile_starts
 from anyreel.messages import warn_once
 from anyreel.optimize.decoding import Decoding
@@ -39,9 +39,7 @@ class Decoder:
 
     def denormalise(self, latents: Tensor) -> Tensor:
         """The transformer's latents [..., channels, frames, h, w] on the scale that the VAE takes."""
-        statistics = self._config["latents_mean"], self._config["latents_std"]
-        mean, std = (torch.tensor(values, device=latents.device).view(-1, 1, 1, 1) for values in statistics)
-        return latents * std + mean
+        return denormalised(latents, self._config["latents_mean"], self._config["latents_std"])
 
     def __call__(
         self,

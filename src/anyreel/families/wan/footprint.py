@@ -147,4 +147,5 @@ class WanFootprint(Footprint):
 
 
 def _vae_stage(name: str, model: str, cost: vae_costs.Cost, times: int) -> Stage:
-    return Stage(name, model, cost.working, cost.host, Work(convolution=cost.flops * times), scratch=cost.scratch)
+    work = Work(convolution=(cost.flops - cost.winograd_flops) * times, winograd=cost.winograd_flops * times)
+    return Stage(name, model, cost.working, cost.host, work, scratch=cost.scratch)

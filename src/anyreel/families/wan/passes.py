@@ -1,6 +1,8 @@
 """What the attention layers need to know about the pass in progress, gathered as the transformer is entered."""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +11,7 @@ from diffusers.hooks.hooks import BaseState, StateManager
 from torch import Tensor
 
 from anyreel.attention import AttentionContext
+from anyreel.families.schedulers import Loop
 from anyreel.optimize.hooks import Hook, find_hook, named_arguments
 
 
@@ -30,29 +33,36 @@ class FoldedText:
         return cls(text.clone(), text[:, :length].clone(), key_bias)
 
 
-class _Branch(BaseState):  # type: ignore[misc]
+@dataclass
+class _Branch:
     """What lasts through the steps of one guidance branch of one request."""
 
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.passes = 0
-        self.text: FoldedText | None = None
+    passes: int = 0
+    timestep: float = math.inf
+    text: FoldedText | None = None
 
 
 class Passes(Hook):
-    """Takes the token grid from each pass's input, and the step and branch from the caller's `cache_context`."""
+    """Takes the token grid from each pass's input, and the step and branch from the caller's `cache_context`.
+
+    Only some of Wan's pipelines say there which step it is. For the others, `scheduler` tells.
+    """
 
     _is_stateful = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.branches = StateManager(_Branch)
-        self.method_states: dict[str, dict[Any, Any]] = {}  # by branch
+        self.calls = StateManager(BaseState)  # Diffusers tells the context to any such attribute.
+        self.scheduler: Callable[[], Any] | None = None
         self.grid: tuple[int, ...] | None = None
-        self.context = AttentionContext()
         self.text: FoldedText | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self.method_states: dict[str, dict[Any, Any]] = {}  # by branch
+        self.context = AttentionContext()
+        self._branches: dict[str, _Branch] = {}
+        self._loop: Loop | None = None
 
     def around(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = self._enter(module, args, kwargs)
@@ -66,7 +76,7 @@ class Passes(Hook):
         arguments = named_arguments(transformer, args, kwargs)
         sides = arguments["hidden_states"].shape[2:]
         self.grid = tuple(side // patch for side, patch in zip(sides, transformer.config.patch_size, strict=True))
-        branch = self._locate(len(transformer.blocks))
+        branch = self._locate(len(transformer.blocks), arguments["timestep"])
         # A processor that the user swapped in since would not know the padding's weight.
         understood = all(getattr(block.attn2.processor, "passes", None) is self for block in transformer.blocks)
         if understood and not torch.is_grad_enabled():
@@ -76,27 +86,37 @@ class Passes(Hook):
             self.text, arguments["encoder_hidden_states"] = branch.text, branch.text.tokens
         return arguments
 
-    def _locate(self, layers: int) -> _Branch:
-        try:
-            call, branch = self.branches.context, self.branches.get_state()
-        except ValueError:  # Outside a denoising loop, each pass stands alone.
+    def _locate(self, layers: int, timestep: Tensor) -> _Branch:
+        name = step = steps = None
+        with suppress(ValueError):
+            call = self.calls.context
+            name, step, steps = call.name, call.step_index, call.num_inference_steps
+        scheduler = self.scheduler() if self.scheduler else None
+        if (timesteps := getattr(scheduler, "timesteps", None)) is not None:
+            if self._loop is not None and not self._loop.follows(scheduler):  # The last request was interrupted.
+                self._forget()
+            self._loop = self._loop or Loop(timesteps)
+            if step is None and (place := self._loop.enter(scheduler, timestep)) is not None:
+                name, step, steps = name or str(place.branch), place.step, place.steps
+        if name is None:  # Outside a denoising loop, each pass stands alone.
             self.context = AttentionContext(layers=layers)
             return _Branch()
-        assert isinstance(branch, _Branch)
-        if call.step_index == 0:
-            branch.reset()
-            self.method_states.pop(call.name, None)
-        step = branch.passes if call.step_index is None else call.step_index
-        branch.passes += 1
-        state = self.method_states.setdefault(call.name, {})
-        self.context = AttentionContext(
-            step=step, steps=call.num_inference_steps, layers=layers, branch=call.name, state=state
-        )
+
+        branch = self._branches.setdefault(name, _Branch())
+        # With nothing else to go by, noise that does not fall means a new request.
+        level = float(timestep.max()) if step is None else math.inf
+        if step == 0 or (step is None and level >= branch.timestep):
+            branch = self._branches[name] = _Branch()
+            self.method_states.pop(name, None)
+        step = branch.passes if step is None else step
+        branch.passes, branch.timestep = branch.passes + 1, level
+        state = self.method_states.setdefault(name, {})
+        self.context = AttentionContext(step=step, steps=steps, layers=layers, branch=name, state=state)
         return branch
 
     def reset_state(self, transformer: Any) -> None:
-        self.branches.reset()
-        self.context, self.method_states = AttentionContext(), {}
+        self.calls.reset()
+        self._forget()
 
 
 def snapshot(transformer: Any) -> dict[str, dict[Any, Any]]:

@@ -23,6 +23,9 @@ class Shelf:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         with suppress(OSError):
             self._file.close()
 

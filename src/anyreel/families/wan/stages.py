@@ -16,6 +16,8 @@ from anyreel.families.wan.denoising import Denoising
 from anyreel.families.wan.family import uses_guidance
 from anyreel.families.wan.parts import WanParts
 from anyreel.families.wan.preview import Preview
+from anyreel.families.wan.shelf import Shelf
+from anyreel.families.wan.vae_costs import decoding_cost
 from anyreel.media import crop_to
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ class WanStages:
         assert request.num_frames and request.height and request.width
         # First, so that a lack of room shows before the work and not after it.
         monitor.begin_frames((request.num_outputs, request.num_frames, request.height, request.width, 3))
+        self._check_room_for_strips(job)
         denoising = Denoising(self.parts, job, monitor)
         if not denoising.is_done:
             if job.previews and self._preview is None:
@@ -41,6 +44,14 @@ class WanStages:
         latents = torch.cat(denoising.finished)
         self._decode(latents, job, monitor)
         return Sample(latents, denoising.outcomes.summary(self.execution.speedups, monitor.warn))
+
+    def _check_room_for_strips(self, job: Job) -> None:
+        if self.execution.tiny_decoder is None:
+            config, size = self.parts.components["vae"].config, self.family.latent_shape(job.request)[1:]
+            cost = decoding_cost(
+                config, size, self.execution.vae_dtype.itemsize, job.placement.decoding, job.layout.size
+            )
+            Shelf(cost.scratch).close()
 
     def _encode(self, job: Job, monitor: Monitor) -> Conditions:
         request = job.request

@@ -10,7 +10,7 @@ from torch import Tensor
 from anyreel.families.wan.bands import Band, Storage
 from anyreel.families.wan.convolutions import UpsamplingConvolution
 from anyreel.families.wan.tiny_weights import BLOCKS, FIRST, LAST, LEVELS, Statistics
-from anyreel.families.wan.vae_modes import computed
+from anyreel.families.wan.vae_modes import computed, denormalised
 from anyreel.kernels.numerics import widened
 from anyreel.optimize.decoding import Decoding
 from anyreel.parallel import Team
@@ -40,10 +40,7 @@ class TinyDecoder:
 
     def denormalise(self, latents: Tensor) -> Tensor:
         """Without `statistics`, it takes the transformer's latents as they are."""
-        if self._statistics is None:
-            return latents
-        mean, std = (latents.new_tensor(values).view(-1, 1, 1, 1) for values in self._statistics)
-        return latents * std + mean
+        return latents if self._statistics is None else denormalised(latents, *self._statistics)
 
     def __call__(
         self,

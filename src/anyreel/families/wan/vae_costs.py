@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -27,13 +27,14 @@ _HOLES, _HOLES_IN_HEAP, _HOLES_IN_STRIPS = 3, 7, 10
 
 @dataclass(frozen=True)
 class Cost:
-    """For one rank. All but `flops` are bytes."""
+    """For one rank. All but the flops are bytes."""
 
     weights: int
     working: int  # the peak on the device, beside the weights and the latents
     host: int  # what waits for a later pass in host memory
     scratch: int  # what waits for a later pass in all: in a temporary file, if it is more than `host`
     flops: int
+    winograd_flops: int = 0  # the part of them that that kernel does
 
 
 def decoding_cost(
@@ -77,7 +78,8 @@ def _decoding_cost(
     # Last come the picture, the pieces that it is joined from, and the caller's conversion to bytes.
     working = values * itemsize + holes * block + 4 * picture * height * width
     working += max(walk.kernel_bytes for walk in (trunk, *strips))
-    return with_overheads((trunk.weights + whole.weights) * itemsize, working, scratch, flops)
+    cost = with_overheads((trunk.weights + whole.weights) * itemsize, working, scratch, flops)
+    return replace(cost, winograd_flops=tiles * (trunk.winograd_flops + whole.winograd_flops // ranks))
 
 
 def encoding_cost(
@@ -107,7 +109,8 @@ def _encoding_cost(shape: VaeShape, size: Size, itemsize: int, rows: int | None,
         values * itemsize + _HOLES * _heap_block(strips, itemsize) + 4 * (3 * shape.latent_channels * math.prod(size))
     )
     working += max(walk.kernel_bytes for walk in (trunk, *strips))
-    return with_overheads((whole.weights + trunk.weights) * itemsize, working, scratch, whole.flops + trunk.flops)
+    cost = with_overheads((whole.weights + trunk.weights) * itemsize, working, scratch, whole.flops + trunk.flops)
+    return replace(cost, winograd_flops=whole.winograd_flops + trunk.winograd_flops)
 
 
 def decodings(config: Mapping[str, Any], size: Size, ranks: int = 1) -> list[Decoding]:
@@ -160,6 +163,7 @@ class _Walk:
     seams: int = 0  # left for the next strip, over the whole video
     weights: int = 0
     flops: int = 0
+    winograd_flops: int = 0
 
     @property
     def peak(self) -> int:
@@ -175,11 +179,10 @@ class _Walk:
     def briefly(self, values: int) -> None:
         self.passing = max(self.passing, values)
 
-    def multiply(self, inputs: int, outputs: int, area: int = 1, span: int = 1, products: float | None = None) -> None:
+    def multiply(self, inputs: int, outputs: int, area: int = 1, span: int = 1, products: int | None = None) -> None:
         """A kernel of `area` pixels and `span` frames. `products` counts its 2D convolutions."""
         self.weights += inputs * outputs * area * span
-        products = self.frames * span if products is None else products
-        self.flops += int(2 * inputs * area * self.frame(outputs) * products)
+        self.flops += 2 * inputs * area * self.frame(outputs) * (self.frames * span if products is None else products)
 
     def seam(self, channels: int, count: int = 1) -> None:
         self.seams += count * 2 * channels * self.width * self.frames
@@ -190,16 +193,22 @@ class _Walk:
 
     def causal(self, inputs: int, outputs: int) -> None:
         self.lag(inputs)
-        share = winograd.SHARE_OF_PRODUCTS if self.by_winograd(inputs, outputs, windows=2) else 1
-        self.multiply(inputs, outputs, 9, 3, _causal_products(self.frames) * share)
+        if self.by_winograd(inputs, outputs):
+            self.convolve_by_winograd(inputs, outputs, 3, _causal_products(self.frames))
+        else:
+            self.multiply(inputs, outputs, 9, 3, _causal_products(self.frames))
         self.held += min(self.frames, 2) * self.frame(inputs, 2)
 
-    def by_winograd(self, inputs: int, outputs: int, windows: int) -> bool:
-        if not (self.winograd_threads and winograd.suits(inputs, outputs)):
-            return False
-        needs = winograd.scratch_bytes(windows * inputs, outputs, self.frame(1), self.winograd_threads)
+    def by_winograd(self, inputs: int, outputs: int) -> bool:
+        return bool(self.winograd_threads) and winograd.suits(inputs, outputs)
+
+    def convolve_by_winograd(self, inputs: int, outputs: int, span: int, products: int) -> None:
+        flops = int(2 * 9 * inputs * self.frame(outputs) * products * winograd.SHARE_OF_PRODUCTS)
+        self.weights += 9 * inputs * outputs * span
+        self.flops, self.winograd_flops = self.flops + flops, self.winograd_flops + flops
+        # The earlier frames go through in one call.
+        needs = winograd.scratch_bytes(max(1, span - 1) * inputs, outputs, self.frame(1), self.winograd_threads)
         self.kernel_bytes = max(self.kernel_bytes, needs)
-        return True
 
     def residuals(self, inputs: int, width: int, blocks: int) -> None:
         for block in range(blocks):
@@ -230,8 +239,8 @@ class _Walk:
             self.held += self.frame(level.width) * (min(self.frames - 1, 2) + 2 * (self.frames > 1))
             self.frames = 2 * self.frames - 1
         self.lag(level.width)
-        if self.by_winograd(level.width, outputs, windows=1):
-            self.multiply(level.width, outputs, 9, products=4 * self.frames * winograd.SHARE_OF_PRODUCTS)
+        if self.by_winograd(level.width, outputs):
+            self.convolve_by_winograd(level.width, outputs, 1, 4 * self.frames)
             self.briefly(self.frame(level.width, 2))
         else:
             self.multiply(level.width, 4 * outputs, 4)

@@ -1,7 +1,8 @@
-"""The state of torch in which a VAE runs."""
+"""What the full VAE and the tiny decoder share: the state of torch in which they run, and their latents' scale."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from anyreel.kernels.numerics import without_autocast
@@ -21,3 +22,9 @@ def computed(frames: Iterator[Tensor], device: Device) -> Iterator[Tensor]:
         if frame is None:
             return
         yield frame
+
+
+def denormalised(latents: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """For latents [..., channels, frames, h, w]. In float32 at least."""
+    offset, factor = (torch.tensor(values, device=latents.device).view(-1, 1, 1, 1) for values in (mean, std))
+    return latents * factor + offset

@@ -9,7 +9,8 @@ from typing import Any
 from anyreel.optimize.decoding import FEWEST_ROWS
 
 FAR = 1 << 40  # A row beyond any frame, however often that is halved.
-# Cut between two of Winograd's tiles, a frame is rounded as if it were whole. Thin strips would become too uneven.
+# Decoded in strips that meet between two of Winograd's tiles, a frame is rounded as if it were whole. Thin strips, and
+# those of several ranks, would become too uneven.
 _TILE_ROWS, _ALIGNED_FROM_ROWS = 4, 10
 
 # Those of `AutoencoderKLWan`.

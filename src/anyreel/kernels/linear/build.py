@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from anyreel.errors import UnsupportedError
-from anyreel.kernels.linear import ao, int8, onednn
-from anyreel.kernels.linear.exact import PackedLinear
+from anyreel.kernels.linear import ao, cpp_floats, int8, onednn
+from anyreel.kernels.linear.exact import CppLinear, PackedLinear
 from anyreel.kernels.linear.int4 import Int4Linear
 from anyreel.kernels.linear.names import BYTES_PER_WEIGHT, check_quantize
 from anyreel.platforms import Device
 
 PLAIN = "torch"
 # Smaller weights are multiplied as fast by `F.linear`, which takes less time to call.
-_LEAST_PACKED = 1 << 18
+_LEAST_WEIGHTS = 1 << 18
 _INT8_CAUTIONS = {
     int8.DEQUANTIZE: "anyreel has no int8 matrix product for {device}: int8 saves memory there, but not time.",
     int8.ONEDNN_NARROW: "{device} runs int8 without VNNI: it saves memory, but little time.",
@@ -40,6 +40,8 @@ class LinearPlan:
 def plan_linears(device: Device, dtype: torch.dtype, quantize: str | None) -> LinearPlan:
     """Raises SettingsError for an unknown name, and UnsupportedError for what cannot run here."""
     quantize = check_quantize(quantize)
+    if quantize is None and cpp_floats.beats_torch(device, dtype):
+        return LinearPlan(None, CppLinear.kernel, dtype.itemsize)
     if quantize is None:
         return LinearPlan(None, PackedLinear.kernel if onednn.beats_torch(device, dtype) else PLAIN, dtype.itemsize)
     if quantize not in (possible := device.supports.quantizations):
@@ -72,9 +74,11 @@ def build_linear(
         return Int4Linear(weight, bias)
     if plan.quantize is not None:
         return ao.TorchaoLinear(weight, bias, plan.quantize, pack=pack)
-    if plan.kernel != PLAIN and weight.numel() >= _LEAST_PACKED:
+    kernel = plan.kernel if weight.numel() >= _LEAST_WEIGHTS else PLAIN
+    if kernel == PackedLinear.kernel:
         return PackedLinear(weight, bias, pack=pack)
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    kind = CppLinear if kernel == CppLinear.kernel else nn.Linear
+    layer = kind(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
     if bias is not None:
         layer.bias = nn.Parameter(bias, requires_grad=False)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anyreel.errors import UnsupportedError
 from anyreel.kernels import cpp_abi as abi
 from anyreel.kernels.cpp import checked_core
 from anyreel.kernels.cpp_library import Core
@@ -50,8 +51,8 @@ def multiply(
     out = integers.new_empty((len(integers), len(weights)), dtype=dtype)
     arrays = {"bytes": integers, "steps": steps, "weights": weights, "weight_steps": weight_steps}
     arrays |= {"weight_sums": weight_sums} | ({} if bias is None else {"bias": bias.float()})
-    if not all(array.is_cpu for array in arrays.values()) or integers.shape[1] != weights.shape[1]:
-        raise ValueError("The input and the weights of this int8 layer must be on the CPU, and equally wide.")
+    if integers.shape[1] != weights.shape[1]:
+        raise ValueError(f"These weights take {weights.shape[1]} inputs, not {integers.shape[1]}.")
     problem = abi.Product(rows=len(integers), width=weights.shape[1], outputs=len(weights))
     core.library.call(core.isa, problem, dtype, out=out, **{name: x.contiguous() for name, x in arrays.items()})
     return out
@@ -64,8 +65,8 @@ def _room_for_rounded(x: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _core() -> Core:
-    core = usable_core()
-    assert core is not None
+    if (core := usable_core()) is None:
+        raise UnsupportedError("This int8 layer was made for a C++ kernel that cannot run here. Quantize it again.")
     return core
 
 

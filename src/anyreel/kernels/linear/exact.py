@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from anyreel.kernels.linear import cpp_floats
 from anyreel.kernels.linear.frozen import FrozenLinear
 from anyreel.kernels.linear.onednn import PackedWeight, plain_linear
 
-# Below this many multiplications, oneDNN's longer way into its kernel costs more than the kernel saves.
+# Below this many multiplications, the longer way into a kernel costs more than the kernel saves.
 _LEAST_WORK = 1 << 24
 
 
@@ -40,16 +41,18 @@ class PackedLinear(FrozenLinear):
         return self.packed.multiply(x.to(self.packed.dtype), self.bias, self.packed.dtype)
 
 
-class OnednnLinear(nn.Linear):
-    """An `nn.Linear` in every respect, which sends large float32 products on the CPU to oneDNN during inference."""
+class RoutedLinear(nn.Linear):
+    """An `nn.Linear` in every respect, which sends large float32 products on the CPU to a kernel during inference."""
 
-    kernel = "onednn"
+    kernel: str
 
     def forward(self, input: Tensor) -> Tensor:
         if not self._suits(input):
             return super().forward(input)
-        output = plain_linear(input.reshape(-1, input.shape[-1]), self.weight, self.bias)
-        return output.view(*input.shape[:-1], -1)
+        return self._multiply(input.reshape(-1, input.shape[-1])).view(*input.shape[:-1], -1)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def _suits(self, x: Tensor) -> bool:
         tensors = [x, self.weight] if self.bias is None else [x, self.weight, self.bias]
@@ -60,3 +63,17 @@ class OnednnLinear(nn.Linear):
             and not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
             and not torch.is_autocast_enabled("cpu")
         )
+
+
+class OnednnLinear(RoutedLinear):
+    kernel = "onednn"
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return plain_linear(x, self.weight, self.bias)
+
+
+class CppLinear(RoutedLinear):
+    kernel = "cpp avx2"
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return cpp_floats.linear(x, self.weight, self.bias)

@@ -48,6 +48,7 @@ class Int8Linear(RotatedLinear):
         self.kernel, self.native_bf16 = kernel, native_bf16
         values = weight.new_empty((self.out_features, self.width), dtype=torch.int8)
         scale = weight.new_empty((self.out_features, 1), dtype=torch.float32)
+        sums = weight.new_empty(self.out_features, dtype=torch.int32)
         for rows, rotated in self.rotated_slices(weight):
             peak = _peak(rotated)
             if kernel in (ONEDNN_NARROW, CPP_AVX2):
@@ -56,14 +57,11 @@ class Int8Linear(RotatedLinear):
                 peak = torch.maximum(peak, _peak(rotated[:, ::2] + rotated[:, 1::2]))
             scale[rows] = (peak / 127).clamp_min(_LEAST_SCALE)
             values[rows] = rotated.div_(scale[rows]).round_()
+            sums[rows] = rotated.sum(1)
         self.register_buffer("values", values)
         self.register_buffer("scale_bits", as_bits(scale))
-        if kernel in (CPP_AVX2, CPP_NEON):
-            # By slices, since a sum first widens all of its input.
-            sums = values.new_empty(self.out_features, dtype=torch.int32)
-            for rows in () if weight.is_meta else self._slices():
-                sums[rows] = values[rows].sum(1, dtype=torch.int32)
-            self.register_buffer("row_sums", sums)
+        # For the C++ product, but always there, so that ranks with different kernels still agree on a block's size.
+        self.register_buffer("row_sums", sums)
         self.rounds_in_cpp = self.packs_values and cpp_int8.usable_core() is not None
         self.packed: onednn.PackedWeight | None = None
         if pack:
@@ -100,6 +98,8 @@ class Int8Linear(RotatedLinear):
         return output
 
     def _in_integers(self, x: Tensor) -> Tensor:
+        if x.device != self.weight.device:
+            raise ValueError(f"This layer is on {self.weight.device}, and its input on {x.device}.")
         if self.kernel in (CPP_AVX2, CPP_NEON):
             weights = self.values, self.scale_bits, self.row_sums, self.bias
             result: Tensor = cpp_int8.linear(_for_cpp(x), self.rotation[:, 0], *weights)
@@ -117,7 +117,7 @@ class Int8Linear(RotatedLinear):
             else:
                 integers, scale = _rounded(self.rotate(x.to(dtype)))
                 integers = integers.view(torch.uint8).bitwise_xor_(128)
-            output, scale = self.packed.multiply(integers, None, dtype), scale.to(dtype)
+            output = self.packed.multiply(integers, None, dtype)
         if self.bias is None:
             return output.mul_(scale)
         return torch.addcmul(self.bias.to(dtype), output, scale, out=output)

@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 
 from anyreel.platforms import Device, cpu_info
-from anyreel.platforms.host import cpu_family
 
 logger = logging.getLogger(__name__)
 
 # oneDNN chooses the layout for inputs of this many rows.
 _ROWS = 1024
-_ZEN_3_AND_4 = 25  # their family number
 _PACKED: WeakValueDictionary[int, "PackedWeight"] = WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -98,14 +96,8 @@ def beats_torch(device: Device, dtype: torch.dtype) -> bool:
         return False
     # In float32 torch calls MKL, which is tuned for Intel alone. In bfloat16 it calls oneDNN, packing every time.
     if dtype == torch.float32:
-        return "AMD" in device.name and not _is_zen_3()
+        return "AMD" in device.name
     return dtype == torch.bfloat16 and device.supports.bf16
-
-
-@cache
-def _is_zen_3() -> bool:
-    """There MKL is about a tenth ahead on large products. Timing them instead would make rounding vary between runs."""
-    return cpu_family() == _ZEN_3_AND_4 and "avx512f" not in cpu_info().flags
 
 
 def int8_sums(device: Device) -> Literal["wide", "narrow"] | None:

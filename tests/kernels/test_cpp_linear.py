@@ -1,0 +1,115 @@
+"""The C++ linear layers against plain arithmetic: natively, and in the builds of tests/native."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from anyreel import platforms
+from anyreel.kernels.cpp_library import Core, load_library
+from anyreel.kernels.linear import cpp_floats, cpp_int8, int8, onednn
+from anyreel.kernels.linear.frozen import padded
+from anyreel.kernels.linear.rotated import BLOCK, hadamard
+from tests.kernels.cpp_problems import threads
+from tests.native import drivers
+
+BUILDS = [f"installed-{isa}" for isa in load_library().supported]
+if drivers.ON_X86_LINUX:
+    BUILDS += ["sanitized-avx2", "sanitized-avx512", "arm-neon"]
+
+ROTATION = hadamard() / BLOCK
+dtypes = st.sampled_from(cpp_int8.DTYPES)
+examples = settings(max_examples=20, derandomize=True, deadline=None, database=None)
+
+
+def test_passes_its_self_check(build):
+    assert (cpp_int8.self_check(build), cpp_floats.self_check(build)) == (None, None)
+
+
+def test_float32_of_any_shape_on_any_threads(build):
+    if build.isa != "avx2":
+        pytest.skip("the libraries have float32 on this instruction set")
+
+    @examples
+    @given(st.integers(1, 50), st.integers(1, 600), st.integers(1, 50), st.booleans())
+    @example(200, 520, 200, True)  # several tasks each way
+    def holds(rows, inputs, outputs, biased):
+        generator = torch.Generator().manual_seed(0)
+        sizes = (rows, inputs + 1), (outputs, inputs), outputs
+        x, weight, bias = (torch.randn(size, generator=generator) for size in sizes)
+        with threads(3):
+            out = cpp_floats.multiply(build, x[:, 1:], weight, bias if biased else None)
+        exact = x[:, 1:].double() @ weight.double().T + bias * biased
+        torch.testing.assert_close(out.double(), exact, rtol=0, atol=4e-6 * inputs**0.5)
+        with threads(1):
+            assert torch.equal(cpp_floats.multiply(build, x[-1:, 1:], weight, bias if biased else None), out[-1:])
+
+    holds()
+
+
+def test_rows_are_rotated_and_rounded_to_the_nearest_step(build):
+    @examples
+    @given(st.integers(1, 20), st.integers(1, 200), dtypes)
+    @example(300, 128, torch.float32)  # several threads
+    def holds(rows, inputs, dtype):
+        x = torch.randn(rows, inputs + 3, generator=torch.Generator().manual_seed(0)).to(dtype)[:, 3:]
+        rotated = (padded(x.double(), BLOCK).reshape(-1, BLOCK) @ ROTATION.double()).view(rows, -1)
+        with threads(2):
+            integers, steps = cpp_int8.round_rows(build, x, ROTATION[:, 0])
+        torch.testing.assert_close(steps, rotated.abs().amax(1, keepdim=True).float() / 127, rtol=1e-6, atol=0)
+        assert (integers.double() - 128 - rotated / steps).abs().max() <= 0.5 + 1e-4
+
+    holds()
+
+
+def test_a_row_that_is_not_finite_gets_no_step(build):
+    x = torch.zeros(4, 3 * BLOCK)
+    x[0, 3], x[1, 70], x[2, -1] = math.nan, math.inf, -math.inf
+    integers, steps = cpp_int8.round_rows(build, x, ROTATION[:, 0])
+    assert steps.isnan().flatten().tolist() == [True, True, True, False]
+    assert (integers[3] == 128).all()
+
+
+def test_the_product_is_that_of_the_integers(build):
+    if cpp_int8.product_name(build) is None:
+        pytest.skip("oneDNN has the product on this instruction set")
+
+    @examples
+    @given(st.integers(1, 40), st.integers(1, 3), st.integers(1, 40), dtypes, st.booleans())
+    @example(50, 100, 130, torch.float32, True)  # several tasks each way
+    def holds(rows, blocks, outputs, dtype, biased):
+        generator = torch.Generator().manual_seed(0)
+        x = torch.randint(-127, 128, (rows, blocks * BLOCK), generator=generator)
+        weights = torch.randint(-64, 65, (outputs, blocks * BLOCK), generator=generator)
+        x[0], weights[0], weights[-1, ::2], weights[-1, 1::2] = 127, 64, -127, -1  # The ends of the range.
+        steps, scale, bias = (torch.rand(size, generator=generator) for size in ((rows, 1), outputs, outputs))
+        layer = weights.to(torch.int8), scale, weights.sum(1).int(), bias if biased else None
+        out = cpp_int8.multiply(build, (x + 128).byte(), steps, *layer, dtype)
+        exact = (x @ weights.T).double() * scale * steps + bias * biased
+        torch.testing.assert_close(out, exact.to(dtype))
+
+    holds()
+
+
+@pytest.mark.parametrize(
+    ("isa", "integers", "sums", "kernel"),
+    [
+        ("avx2", "avx2", "narrow", int8.CPP_AVX2),
+        ("avx2", "avx2", None, int8.CPP_AVX2),
+        ("avx2", "avx2", "wide", int8.ONEDNN),
+        ("avx512", "avx2", "narrow", int8.ONEDNN_NARROW),
+        ("avx512_bf16", "avx512_vnni", "wide", int8.ONEDNN),
+        ("neon", "neon_dot", None, int8.CPP_NEON),
+        ("neon", "neon_dot", "wide", int8.ONEDNN),
+        ("neon", None, None, int8.DEQUANTIZE),
+        (None, None, "narrow", int8.ONEDNN_NARROW),
+    ],
+)
+def test_each_kind_of_cpu_gets_its_kernel(isa, integers, sums, kernel, monkeypatch):
+    core = isa and Core(SimpleNamespace(int8_name=lambda _: integers), isa)
+    monkeypatch.setattr(cpp_int8, "usable_core", lambda: core)
+    monkeypatch.setattr(onednn, "int8_sums", lambda _: sums)
+    assert int8.choose_kernel(platforms.resolve_device("cpu")) == kernel
