@@ -1,5 +1,6 @@
 PYTHON ?= python3
 JOBS ?= 3
+MARKS ?= not slow
 BIN := .venv/bin
 INSTALLED := .venv/installed
 SYSTEM_PACKAGES := $(shell cat tests/debian-packages.txt)
@@ -8,7 +9,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start many processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint bench system-tools
+.PHONY: demo test test-all pytest lint bench system-tools
 
 demo: $(INSTALLED)
 	$(BIN)/anyreel generate "a red circle moving left" --model demo -o out/demo.mp4 --overwrite
@@ -16,10 +17,13 @@ demo: $(INSTALLED)
 test:
 	$(MAKE) -j2 lint pytest
 
+test-all:
+	$(MAKE) test MARKS=
+
 # The models are tiny, so processes do better than threads, and a third fills the time that tests spend waiting. Tests
 # of one file share models and workers, so they stay together.
 pytest: $(INSTALLED) system-tools
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n $(JOBS) --dist loadfile
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n $(JOBS) --dist loadfile -m "$(MARKS)"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

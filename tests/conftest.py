@@ -20,6 +20,12 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def with_earlier_imports_frozen():
+    """Diffusers and torch's compiler import most of themselves on first use."""
+    pytest_collection_finish()
+
+
 @pytest.fixture(autouse=True)
 def without_the_developers_settings(monkeypatch):
     from anyreel import settings

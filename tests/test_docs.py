@@ -96,7 +96,11 @@ def test_a_command(workplace, capsys, command):
 
 @pytest.mark.parametrize(
     ("page", "code"),
-    [block for block in blocks("python") if not ELSEWHERE.search(block[1])],
+    [
+        pytest.param(page, code, marks=[pytest.mark.slow] if "replicas" in code else [])
+        for page, code in blocks("python")
+        if not ELSEWHERE.search(code)
+    ],
     ids=lambda text: text[:30],
 )
 def test_a_python_example(workplace, monkeypatch, page, code):

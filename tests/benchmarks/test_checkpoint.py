@@ -33,6 +33,7 @@ def test_weights_follow_name_and_seed_and_keep_unit_variance(dtype):
     assert weight.float().square().sum(1).mean().item() == pytest.approx(1, rel=0.03)
 
 
+@pytest.mark.slow
 def test_stock_diffusers_loads_it_and_makes_a_video_that_follows_the_prompt(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "SHARD_BYTES", 300_000)
     checkpoint.build(tmp_path / "wan", NARROW)

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 
 from benchmarks import generation, harness, methods
@@ -13,6 +14,7 @@ def test_each_method_is_timed_with_the_share_of_keys_that_it_skipped(monkeypatch
     assert (dense.name, vsa.name, vsa.note) == ("dense", "vsa", "80% of keys skipped")
 
 
+@pytest.mark.slow
 def test_the_generation_check_passes_here_and_fails_on_a_wrong_picture(tmp_path, monkeypatch):
     arguments = ["--device", "cpu", "--layers", "0", "--variants", "nvfp4", "--json", str(tmp_path / "rows.json")]
     assert generation.main(arguments) == 0

@@ -74,6 +74,7 @@ def test_this_machine_without_diffusers_or_transformers(tmp_path):
     assert "self-test passed" in doctor.render(report)
 
 
+@pytest.mark.slow
 def test_a_vendor_plugin_that_breaks_the_import_of_torch(tmp_path):
     distribution(tmp_path, "torch_npu", "2.13", entry_points="[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")

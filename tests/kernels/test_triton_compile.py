@@ -85,7 +85,11 @@ def compile_programs(target, operand, head_dim, sparse, tiles):
     return compiled
 
 
-@pytest.mark.parametrize(("target", "operand", "head_dim", "sparse", "config"), BUILDS, ids=str)
+@pytest.mark.parametrize(
+    ("target", "operand", "head_dim", "sparse", "config"),
+    [pytest.param(*build, marks=[pytest.mark.slow] if build[0] in ("sm90", "sm120") else []) for build in BUILDS],
+    ids=str,
+)
 def test_compiles_to_matrix_instructions_within_shared_memory(target, operand, head_dim, sparse, config):
     backend, _, _, memory, half_instruction, int8_instruction = TARGETS[target]
     tiles = choose_tiles(head_dim, OPERANDS[operand], memory)

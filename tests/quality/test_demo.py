@@ -40,6 +40,7 @@ def test_the_tokenizer_knows_the_vocabulary_and_nothing_else(pipeline):
     assert tokenizer.convert_ids_to_tokens(tokenizer("A RED fox").input_ids) == ["a", "red", "<unk>", "</s>"]
 
 
+@pytest.mark.slow
 def test_stock_diffusers_draws_a_held_out_scene(pipeline):
     scene = Scene("blue", "triangle", "up")
     assert scene.held_out

@@ -322,6 +322,7 @@ def test_paths_that_nobody_named_are_hidden_too(text, public):
     assert Censor({})(text) == public
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(serve, tmp_path):
     served = serve(api_key="key", settings={"memory_limit": "3GB"})
     # Whatever sizes it thinks of, the frames stay small.

@@ -186,6 +186,7 @@ def test_bad_input_is_refused_before_any_clip(tuned, tmp_path, monkeypatch, clip
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one.txt", "tuned-before.yaml"]
 
 
+@pytest.mark.slow
 def test_timed_settings_and_a_window_strategy_can_win(tmp_path, monkeypatch, wan):
     """As on hardware where sta and int8 are fast. The strategy must fit the winner's steps, from any folder."""
 
@@ -258,6 +259,7 @@ def test_fewer_steps_count_down_from_the_setting_and_not_from_the_passes(tmp_pat
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_model_without_prompts_or_a_token_layout(tmp_path):
     words = ["--model", "google/ddpm-cifar10-32", "--num-inference-steps", 5, *EXACT_FORMATS, "--min-psnr", 5]
     assert tune(tmp_path / "ddpm.yaml", *words) == 0

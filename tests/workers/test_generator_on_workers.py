@@ -148,6 +148,7 @@ def test_a_worker_killed_mid_step_fails_that_request_and_fresh_ones_resume_it(ge
     assert len({*pids, *generator.worker_pids}) == 4
 
 
+@pytest.mark.slow
 def test_a_worker_raising_mid_step_fails_that_request_alone(generator, pids, expected):
     def break_rank_1():
         calls = []
@@ -198,6 +199,7 @@ def test_waiting_for_another_threads_survey_of_a_cluster_can_be_cancelled(wan):
         assert isinstance(pool.submit(generator.generate, "a fox", cancel=cancel).exception(60), anyreel.CancelledError)
 
 
+@pytest.mark.slow
 def test_four_engines_started_at_once_each_form_their_own_group(wan):
     def total(number):
         value = torch.tensor(number + torch.distributed.get_rank())

@@ -6,6 +6,7 @@ from anyreel.workers.site import Seat
 from tests.workers.namespaces import run_isolated
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_runs_workers_over_ipv6(wan):
     assert run_isolated("ipv6_only.py", wan) == {"sums": [3, 3], "listening": ["::1"]}
 

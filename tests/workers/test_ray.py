@@ -16,6 +16,7 @@ from tests.workers.namespaces import run_isolated
 pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="Ray is not installed")
 
 
+@pytest.mark.slow
 def test_one_video_across_two_nodes_and_what_faults_do_there(wan, expected, tmp_path):
     seen = run_isolated("two_nodes.py", wan, json.dumps(WAN_REQUEST), tmp_path / "result.pt")
     made = torch.load(tmp_path / "result.pt")

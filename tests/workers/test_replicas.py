@@ -11,6 +11,7 @@ from anyreel.workers.replicas import Replicas
 from tests.workers.watching import all_end, eventually
 
 
+@pytest.mark.slow
 def test_a_prompt_file_runs_on_all_replicas_at_once_and_goes_on_with_fewer(wan, tmp_path, monkeypatch, capsys):
     both_denoising, generate = threading.Barrier(2), anyreel.Generator.generate
 
