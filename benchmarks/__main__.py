@@ -73,7 +73,7 @@ def _compare(case: str, dtype: torch.dtype, options: argparse.Namespace) -> list
     if case == "text":
         return [stages.text(dtype, options.rounds or 3)]
     if case == "small":
-        return list(stages.small_jobs(dtype, options.rounds or 3))
+        return list(stages.small_jobs(dtype, options.rounds or 7))
     if case == "shapes":
         return list(attention.sweep(dtype, options.rounds or 7))
     return [block.block(options.grid, options.heads or 12, dtype, options.rounds or 2, options.peers, options.variants)]
@@ -87,7 +87,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--video", type=_grid, default=decode.FULL_SIZE, help="for decode, in pixels (default: 17x480x832)")
     add("--tokens", type=_count, help="for attention (default: as many as the grid has)")
     add("--heads", type=_count, help="default: 2 for attention, 12 for block and methods")
-    add("--rounds", type=_count, help="turns for each contender (default: 3 for attention, 7 for shapes, 2 for block)")
+    add("--rounds", type=_count, help="turns for each contender (default: from 1 for decode to 7 for small)")
     add("--dtype", nargs="+", choices=("float32", "bfloat16"), default=[], help="default: those native to this CPU")
     add("--peers", nargs="+", choices=block.PEERS, default=list(block.PEERS), help="for block (default: all)")
     add("--variants", nargs="+", choices=block.VARIANTS, default=[], help="for block: ours, besides the exact one")

@@ -60,6 +60,8 @@ def text(dtype: torch.dtype, rounds: int) -> Comparison:
 def small_jobs(dtype: torch.dtype, rounds: int) -> Iterator[Comparison]:
     """From the request to uint8 frames, on loaded models."""
     for model, request in _SMALL_JOBS.items():
+        if model != "demo" and dtype != torch.float32:  # The stock DDPM pipeline cannot return a bfloat16 picture.
+            continue
         with anyreel.Generator(model, device="cpu", dtype=dtype_name(dtype), seed=0, **request) as generator:
             generator.generate()
             checkpoint = open_checkpoint(model)

@@ -14,7 +14,7 @@ find_package(Threads REQUIRED)
 
 # Everything but CPU detection, which the tests replace where they emulate an instruction set.
 add_library(kernels OBJECT api.cpp attention/head.cpp attention/job.cpp attention/worker.cpp
-    convolution/job.cpp linear/job.cpp)
+    convolution/job.cpp linear/job.cpp rowwise/job.cpp)
 target_include_directories(kernels PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(kernels PUBLIC Threads::Threads)
 if(MSVC)

@@ -13,10 +13,12 @@
 extern "C" {
 #endif
 
-enum { ANYREEL_ABI_VERSION = 3, ANYREEL_MAX_HEAD_DIM = 256 };
+enum { ANYREEL_ABI_VERSION = 4, ANYREEL_MAX_HEAD_DIM = 256 };
 enum { ANYREEL_MAX_WINDOWS = 3, ANYREEL_CHANNEL_GROUP = 16, ANYREEL_ROTATION_BLOCK = 64 };
 enum { ANYREEL_FLOAT32, ANYREEL_BFLOAT16, ANYREEL_DTYPES };
 enum { ANYREEL_NATIVE, ANYREEL_INT8 };
+enum { ANYREEL_NO_NORM, ANYREEL_LAYER_NORM, ANYREEL_RMS_NORM };
+enum { ANYREEL_NO_ACTIVATION, ANYREEL_GELU, ANYREEL_SILU };
 enum { ANYREEL_OK, ANYREEL_PAUSED, ANYREEL_OUT_OF_MEMORY, ANYREEL_INVALID_ARGUMENT };
 
 /* [batch, tokens, heads, head_dim]. All strides count elements. */
@@ -111,6 +113,30 @@ typedef struct {
     float* out;           /* contiguous [rows, outputs] */
 } AnyreelLinear;
 
+/* Contiguous rows. A stride of 0 gives every row the same values; null data means absent. */
+typedef struct {
+    const void* data;
+    int64_t dtype, row_stride;
+} AnyreelMatrix;
+
+/* Takes each row through these steps, in this order. All but `x` and `out` are optional. */
+typedef struct {
+    int64_t isa, dtype;
+    AnyreelTeam team;
+    int64_t rows, width;
+    AnyreelMatrix x;
+    const float* row_scale;    /* times this [rows] */
+    AnyreelMatrix added, gate; /* plus added * gate */
+    int64_t norm;
+    double eps;
+    AnyreelMatrix weight, bias;
+    int64_t head_dim;       /* 0, or an even divisor of `width`: each pair of a head's channels is turned by an angle */
+    AnyreelMatrix cos, sin; /* [rows, head_dim], with every angle twice */
+    int64_t activation;     /* GELU is its tanh form */
+    void* out;              /* in `dtype`; it may be `x` */
+    int64_t out_stride;
+} AnyreelRowwise;
+
 typedef struct AnyreelJob AnyreelJob;
 
 ANYREEL_API int anyreel_abi_version(void);
@@ -128,6 +154,7 @@ ANYREEL_API int anyreel_attention_run(const AnyreelAttention* problem, double se
 ANYREEL_API void anyreel_attention_free(AnyreelJob* job);
 
 ANYREEL_API int anyreel_convolve(const AnyreelConvolution* problem);
+ANYREEL_API int anyreel_transform(const AnyreelRowwise* problem);
 ANYREEL_API int anyreel_round(const AnyreelRounding* problem);
 /* Only where anyreel_int8_name is avx2 or neon_dot. */
 ANYREEL_API int anyreel_multiply(const AnyreelProduct* problem);

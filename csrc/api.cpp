@@ -81,6 +81,11 @@ bool sizes_fit(const AnyreelConvolution& p) {
            within(p.phase, 0, kTileSide - 1) && within(p.doubled, 0, 1) && !(p.doubled && (p.rows | p.width) % 2);
 }
 
+bool sizes_fit(const AnyreelRowwise& p) {
+    return p.rows >= 0 && within(p.width, 1, kMaxSide) &&
+           (p.head_dim == 0 || (p.head_dim > 0 && p.head_dim % 2 == 0 && p.width % p.head_dim == 0));
+}
+
 bool sizes_fit(const AnyreelRounding& p) { return p.rows >= 0 && within(p.inputs, 1, kMaxSide); }
 
 bool sizes_fit(const AnyreelProduct& p) {
@@ -142,6 +147,10 @@ void anyreel_attention_free(AnyreelJob* job) { delete job; }
 
 int anyreel_convolve(const AnyreelConvolution* problem) {
     return run(*problem, [&] { convolve(*problem, built(problem->isa)->floats->convolution); });
+}
+
+int anyreel_transform(const AnyreelRowwise* problem) {
+    return run(*problem, [&] { transform(*problem, built(problem->isa)->floats->transform_rows); });
 }
 
 int anyreel_round(const AnyreelRounding* problem) {

@@ -66,7 +66,7 @@ ANYREEL_LEAF void int8_weights(const Layout& layout, const Tile& tile, int width
         for (int key = 0; key < keys; key += F::kPack) {
             const auto exponents =
                 Record::make([&](int i) { return S::sub(S::load(column + (key + i) * width), offset); });
-            const auto weights = exp_nonpositive<Record, F::kExpDegree>(exponents);
+            const auto weights = exponential<Record, F::kExpDegree>(exponents);
             const auto scaled =
                 Record::make([&](int i) { return S::mul(weights.part[i], S::splat(value_steps[key + i])); });
             unroll<F::kPack>([&](int i) { S::store(column + (key + i) * width, scaled.part[i]); });

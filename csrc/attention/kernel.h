@@ -25,7 +25,7 @@ ANYREEL_LEAF void exponentiate(int begin, int end, const float* largest, float* 
     for (int record = begin; record < end; record += Records) {
         const auto offsets = All::make([&](int i) { return offset.part[i % Vectors]; });
         const auto exponents = All::sub(All::load(scores + record * F::kPack * kWidth), offsets);
-        const auto weights = exp_nonpositive<All, F::kExpDegree>(exponents);
+        const auto weights = exponential<All, F::kExpDegree>(exponents);
         unroll<Records * Vectors>([&](int i) {
             typename F::Vec of_record[F::kPack];
             unroll<F::kPack>([&](int key) {
@@ -65,7 +65,7 @@ void attend_strip(const Layout& layout, const Tile& tile, const Strip<F>& strip,
     }
 
     // Earlier sums are relative to the old largest score.
-    const auto factor = exp_nonpositive<Row, 5>(Row::sub(Row::load(strip.largest), Row::load(largest)));
+    const auto factor = exponential<Row, 5>(Row::sub(Row::load(strip.largest), Row::load(largest)));
     float* const running_total = strip.sums + layout.head_dim * kWidth;
     Row::store(running_total, Row::fma(Row::load(running_total), factor, Row::load(total)));
     Row::store(strip.largest, Row::load(largest));

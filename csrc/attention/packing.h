@@ -153,7 +153,7 @@ void add_subtotal(const Layout& layout, const Strip<F>& strip) {
     const int sums_words = (layout.head_dim + 1) * strip.width;
     for (int lane = 0; lane < strip.width; lane += S::kLanes) {
         const auto growth = S::sub(S::load(strip.subtotal + sums_words + lane), S::load(strip.largest + lane));
-        const auto factor = exp_nonpositive<S, 5>(growth);
+        const auto factor = exponential<S, 5>(growth);
         for (int i = lane; i < sums_words; i += strip.width)
             S::store(strip.sums + i, S::fma(S::load(strip.subtotal + i), factor, S::load(strip.sums + i)));
     }

@@ -10,12 +10,14 @@
 #include "convolution/ops.h"
 #include "cpu.h"
 #include "linear/ops.h"
+#include "rowwise/ops.h"
 
 namespace anyreel {
 
 // Kernels that compute in float32, whatever their inputs' dtype.
 struct FloatOps {
     ConvolutionOps convolution;
+    TransformRows transform_rows;
     RoundRow round_row;
     LinearOps linear;  // null where it has not been shown to beat the libraries
 };

@@ -29,14 +29,15 @@ struct Bundle {
     static Vec mul(In a, In b)        { return make([&](int i) { return S::mul(a.part[i], b.part[i]); }); }
     static Vec fma(In a, In b, In c)  { return make([&](int i) { return S::fma(a.part[i], b.part[i], c.part[i]); }); }
     static Vec max(In a, In b)        { return make([&](int i) { return S::max(a.part[i], b.part[i]); }); }
+    static Vec min(In a, In b)        { return make([&](int i) { return S::min(a.part[i], b.part[i]); }); }
     static Vec to_exponent(In a)      { return make([&](int i) { return S::to_exponent(a.part[i]); }); }
     // clang-format on
 };
 
-// e^x for x <= 0: exactly 1 at 0 and exactly 0 below -88, and NaN stays NaN. Softmax rescales by e^0 at nearly every
+// e^x for x <= 87: exactly 1 at 0 and exactly 0 below -88, and NaN stays NaN. Softmax rescales by e^0 at nearly every
 // tile, so anything but 1 there would compound. The relative error is 1e-4 at degree 3 and about 2e-7 at degree 5.
 template <class S, int Degree>
-ANYREEL_INLINE typename S::Vec exp_nonpositive(typename S::Vec x) {
+ANYREEL_INLINE typename S::Vec exponential(typename S::Vec x) {
     static_assert(Degree == 3 || Degree == 5);
     // Minimax fits of (2^f - 1) / f on [-1/2, 1/2], lowest power first.
     constexpr float kCubic[] = {0.693282962f, 0.242211133f, 0.055008743f};
@@ -51,6 +52,18 @@ ANYREEL_INLINE typename S::Vec exp_nonpositive(typename S::Vec x) {
     auto power = S::splat(fit[Degree - 1]);
     unroll<Degree - 1>([&](auto i) { power = S::fma(power, fraction, S::splat(fit[Degree - 2 - i])); });
     return S::mul(S::fma(power, fraction, S::splat(1.f)), S::to_exponent(rounded));
+}
+
+template <class S>
+ANYREEL_INLINE float sum_lanes(typename S::Vec x) {
+    for (int lanes = S::kLanes; lanes > 1; lanes /= 2) {
+        typename S::Vec first, second;
+        S::zip(x, x, first, second);
+        x = S::add(first, second);
+    }
+    float sums[S::kLanes];
+    S::store(sums, x);
+    return sums[0];
 }
 
 // Transposes a square of kLanes x kLanes words. Each round of zips rotates the bits of a word's index by one.

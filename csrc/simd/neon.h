@@ -24,8 +24,10 @@ struct Neon {
     static Vec add(Vec a, Vec b) { return vaddq_f32(a, b); }
     static Vec sub(Vec a, Vec b) { return vsubq_f32(a, b); }
     static Vec mul(Vec a, Vec b) { return vmulq_f32(a, b); }
+    static Vec div(Vec a, Vec b) { return vdivq_f32(a, b); }
     static Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
     static Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }
+    static Vec min(Vec a, Vec b) { return vminq_f32(a, b); }
     static Vec to_exponent(Vec a) { return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(a), 23)); }
     static void zip(Vec a, Vec b, Vec& first, Vec& second) {
         first = vzip1q_f32(a, b);

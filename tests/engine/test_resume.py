@@ -157,7 +157,7 @@ def stopped(wan, tmp_path):
         ({"seed": 4}, "its seed was 3, not 4"),
         ({"width": 64}, "its width was 96, not 64"),
         ({"negative_prompt": "blurry"}, "its negative_prompt was '', not 'blurry'"),
-        ({"dtype": "bfloat16"}, "its dtype was"),
+        ({"dtype": "float16"}, "its dtype was"),
         ({"step_cache": 0.2}, "its step_cache was"),
         ({"attention": "sla"}, "its attention was"),
     ],

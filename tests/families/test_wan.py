@@ -79,8 +79,8 @@ def test_a_stochastic_scheduler_follows_the_seed(tmp_path):
 
 
 def break_rotary(monkeypatch):
-    rotate = attention.rotate
-    monkeypatch.setattr(attention, "rotate", lambda x, cos, sin: rotate(x, cos, -sin))
+    project = attention.SelfAttention.project
+    monkeypatch.setattr(attention.SelfAttention, "project", lambda *args: project(*args[:-1], -args[-1]))
 
 
 def break_token_order(monkeypatch):

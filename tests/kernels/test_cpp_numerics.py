@@ -75,7 +75,9 @@ def test_many_small_blocks(attention, dtype, query_block, key_block):
 def test_error_is_at_most_twice_sdpas(build, attention, dtype, keys, logit_scale, value_mean):
     """Values with a mean expose drift, which values around zero average away."""
     emulated = isinstance(build[0], drivers.Driver)
-    q, k, v = inputs(8 if emulated and keys > 2_000 else 64, keys, 32 if emulated else 128)
+    # With huge logits, all of the error is in the few queries whose two best keys nearly tie.
+    queries = (8 if keys > 2_000 else 64) if emulated else 2_048 if logit_scale > 100 else 64
+    q, k, v = inputs(queries, keys, 32 if emulated else 128)
     q, k, v = (q * logit_scale).to(dtype), k.to(dtype), (v + value_mean).to(dtype)
     expected, expected_lse = reference_attention(q, k, v)
     sdpa = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)

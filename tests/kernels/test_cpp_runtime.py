@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -255,7 +256,9 @@ def test_after_a_fork(imported_after_fork):
         raise
 
 
-def test_ctrl_c_stops_a_call_before_its_end(monkeypatch):
+def test_ctrl_c_stops_a_call_before_its_end(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     library, statuses = load_library(), []
     q = torch.zeros(1, 1, 1, 8).expand(1, 200_000, 1, 8)
     isa, advance = CppKernel().isa(), library._c.anyreel_attention_run

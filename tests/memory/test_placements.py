@@ -311,7 +311,8 @@ def test_a_light_tiny_decoder_is_given_the_latents_that_the_vae_takes(wan, tmp_p
 
 def test_a_checkpoint_that_is_replaced_while_it_is_streamed_is_not_mixed_with_the_old_one(wan, tmp_path):
     model = shutil.copytree(wan, tmp_path / "model")
-    generator = anyreel.Generator(model, device="cpu", offload="disk", **WAN)
+    # In a narrower dtype, it would be streamed from the cache.
+    generator = anyreel.Generator(model, device="cpu", offload="disk", dtype="float32", **WAN)
     generator.generate()
     [file] = (model / "transformer").glob("*.safetensors")
     save_file({name: tensor * 1.5 for name, tensor in load_file(file).items()}, file, metadata={"format": "pt"})

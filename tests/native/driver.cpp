@@ -63,5 +63,6 @@ int main() {
         if (kind == 2) serve(anyreel_round);
         if (kind == 3) serve(anyreel_multiply);
         if (kind == 4) serve(anyreel_linear);
+        if (kind == 5) serve(anyreel_transform);
     }
 }

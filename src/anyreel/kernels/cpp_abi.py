@@ -4,11 +4,13 @@ import ctypes
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
 from typing import ClassVar
 
-VERSION = 3
+VERSION = 4
 MAX_HEAD_DIM = 256
 CHANNEL_GROUP = 16
 DTYPES = ("float32", "bfloat16")
 PRECISIONS = ("native", "int8")
+NORMS = (None, "layer", "rms")
+ACTIVATIONS = (None, "gelu", "silu")
 OK, PAUSED, OUT_OF_MEMORY, INVALID_ARGUMENT = range(4)
 
 TABLE_ARRAYS = ("query_blocks", "key_blocks", "selected", "counts", "query_rows", "key_rows")
@@ -76,6 +78,29 @@ class Linear(Problem):
     )
 
 
+def _matrices(*names: str) -> list[tuple[str, type]]:
+    """AnyreelMatrix, spelled out so that each pointer is a field of the problem."""
+    return [each for name in names for each in ((name, c_void_p), *_fields(c_int64, f"{name}_dtype", f"{name}_stride"))]
+
+
+class Rowwise(Problem):
+    function = "anyreel_transform"
+    _fields_ = (
+        *_fields(c_int64, "rows", "width"),
+        *_matrices("x"),
+        ("row_scale", c_void_p),
+        *_matrices("added", "gate"),
+        ("norm", c_int64),
+        ("eps", c_double),
+        *_matrices("weight", "bias"),
+        ("head_dim", c_int64),
+        *_matrices("cos", "sin"),
+        ("activation", c_int64),
+        ("out", c_void_p),
+        ("out_stride", c_int64),
+    )
+
+
 def declare(library: ctypes.CDLL) -> None:
     """Give the functions their signatures. Check `anyreel_abi_version()` first."""
     for function, result, arguments in (
@@ -86,6 +111,7 @@ def declare(library: ctypes.CDLL) -> None:
         (library.anyreel_attention_run, c_int, (POINTER(Attention), c_double, POINTER(c_void_p))),
         (library.anyreel_attention_free, None, (c_void_p,)),
         (library.anyreel_convolve, c_int, (POINTER(Convolution),)),
+        (library.anyreel_transform, c_int, (POINTER(Rowwise),)),
         (library.anyreel_round, c_int, (POINTER(Rounding),)),
         (library.anyreel_multiply, c_int, (POINTER(Product),)),
         (library.anyreel_linear, c_int, (POINTER(Linear),)),

@@ -45,6 +45,11 @@ def ensure_hook(module: Any, kind: type[Kind]) -> Kind:
     return hook
 
 
+def is_bare(*modules: Any) -> bool:
+    """Whether no hook of any kind sits on these modules, so that a faster forward may step around them."""
+    return not any("forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks for part in modules)
+
+
 def named_arguments(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call of `module`, all by name."""
     return dict(zip(_parameter_names(type(module).forward), args, strict=False)) | kwargs

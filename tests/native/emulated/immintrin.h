@@ -31,9 +31,11 @@ ARITHMETIC __m512 _mm512_set1_ps(float x) { LANES(__m512, 16, x); }
 ARITHMETIC __m512 _mm512_add_ps(__m512 a, __m512 b) { return a + b; }
 ARITHMETIC __m512 _mm512_sub_ps(__m512 a, __m512 b) { return a - b; }
 ARITHMETIC __m512 _mm512_mul_ps(__m512 a, __m512 b) { return a * b; }
+ARITHMETIC __m512 _mm512_div_ps(__m512 a, __m512 b) { return a / b; }
 ARITHMETIC __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) { LANES(__m512, 16, __builtin_fmaf(a[i], b[i], c[i])); }
 // The second operand wins when either is NaN.
 ARITHMETIC __m512 _mm512_max_ps(__m512 a, __m512 b) { LANES(__m512, 16, a[i] > b[i] ? a[i] : b[i]); }
+ARITHMETIC __m512 _mm512_min_ps(__m512 a, __m512 b) { LANES(__m512, 16, a[i] < b[i] ? a[i] : b[i]); }
 ARITHMETIC __m512i _mm512_slli_epi32(__m512i a, unsigned bits) { return a << bits; }
 ARITHMETIC __m512i _mm512_or_si512(__m512i a, __m512i b) { return a | b; }
 ARITHMETIC __m512i _mm512_set1_epi32(int x) { LANES(__m512i, 16, x); }

@@ -13,7 +13,8 @@ from diffusers.models.transformers import transformer_hunyuan_video as hunyuan
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from anyreel.families.wan.attention import rotate
+from anyreel.kernels.rowwise import rotate
+from anyreel.optimize.hooks import is_bare
 from anyreel.optimize.rows import by_rows
 
 Rotary = tuple[Tensor, Tensor]  # cos and sin, each [tokens, head_dim]
@@ -97,8 +98,7 @@ def _is_stock(block: Any, processor: type) -> bool:
         return False
     if block.attn.processor._attention_backend or block.attn.processor._parallel_config:
         return False
-    passed_over = (attn, block.norm) if hasattr(block, "norm") else (attn, block.norm1, block.norm1_context)
-    return not any("forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks for part in passed_over)
+    return is_bare(attn, block.norm) if hasattr(block, "norm") else is_bare(attn, block.norm1, block.norm1_context)
 
 
 def _double(

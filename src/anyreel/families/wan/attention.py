@@ -1,6 +1,7 @@
 """Attention processors for a stock Wan transformer, which send its attention through `attend`."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from anyreel.errors import UnsupportedError
 from anyreel.families.attention_setup import AttentionSetup
 from anyreel.families.wan.passes import Passes
 from anyreel.families.wan.trained import projection_tensors
+from anyreel.kernels import rowwise
 from anyreel.optimize.compiling import Opaque
+from anyreel.optimize.hooks import is_bare
 from anyreel.optimize.rows import by_rows
 
 TEXT_TOKENS = 512
@@ -33,23 +36,32 @@ class _Processor(Opaque):
                 "Restore its processors with set_attn_processor(WanAttnProcessor())."
             )
 
+    def _heads(self, x: Tensor, norm: Any = None, cos: Tensor | None = None, sin: Tensor | None = None) -> Tensor:
+        """A projection [batch, tokens, width] as attention takes it."""
+        dtype, steps = self.dtype or x.dtype, rowwise.Steps(cos=cos, sin=sin)
+        if type(norm) is torch.nn.RMSNorm and norm.eps is not None and is_bare(norm):
+            steps.norm, steps.eps, steps.weight = "rms", norm.eps, norm.weight
+        elif norm is not None:
+            x = norm(x)
+        x = x.to(dtype) if norm is None else rowwise.apply(x, steps, dtype)
+        return torch.unflatten(x, 2, (self.attn.heads, -1))
+
 
 class SelfAttention(_Processor):
     gate: Any = None  # VSA's trained layer, which belongs to the block
 
     def __call__(self, attn: Any, hidden: Tensor, text: None, mask: None, rotary: tuple[Tensor, Tensor]) -> Tensor:
-        def project(hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-            if attn.fused_projections:
-                q, k, v = attn.to_qkv(hidden).chunk(3, dim=-1)
-            else:
-                q, k, v = attn.to_q(hidden), attn.to_k(hidden), attn.to_v(hidden)
-            q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in (attn.norm_q(q), attn.norm_k(k), v))
-            gate = () if self.gate is None else (self.gate(hidden).unflatten(2, (attn.heads, -1)),)
-            return tuple(x.to(self.dtype or v.dtype) for x in (rotate(q, cos, sin), rotate(k, cos, sin), v, *gate))
-
         self._check(mask)
-        attended = self.run(*by_rows(project, hidden, *rotary))
-        return _project_out(attn, attended)
+        return _project_out(attn, self.run(*by_rows(partial(self.project, attn), hidden, *rotary)))
+
+    def project(self, attn: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        """What `run` takes, for any of the tokens."""
+        if attn.fused_projections:
+            q, k, v = attn.to_qkv(hidden).chunk(3, dim=-1)
+        else:
+            q, k, v = attn.to_q(hidden), attn.to_k(hidden), attn.to_v(hidden)
+        turned = (self._heads(x, norm, cos[:, :, 0], sin[:, :, 0]) for x, norm in ((q, attn.norm_q), (k, attn.norm_k)))
+        return (*turned, self._heads(v), *(() if self.gate is None else (self._heads(self.gate(hidden)),)))
 
     def compute(self, *tensors: Tensor) -> Tensor:
         q, k, v, *gate = tensors
@@ -68,11 +80,11 @@ class SelfAttention(_Processor):
 
 class CrossAttention(_Processor):
     def __call__(self, attn: Any, hidden: Tensor, context: Tensor, mask: None, rotary: None) -> Tensor:
-        def project(hidden: Tensor) -> tuple[Tensor]:
-            return (self._heads(attn.norm_q(attn.to_q(hidden))),)
-
         self._check(mask)
-        return _project_out(attn, self.run(*by_rows(project, hidden), context))
+        return _project_out(attn, self.run(*by_rows(partial(self.project, attn), hidden), context))
+
+    def project(self, attn: Any, hidden: Tensor) -> tuple[Tensor]:
+        return (self._heads(attn.to_q(hidden), attn.norm_q),)
 
     def compute(self, *tensors: Tensor) -> Tensor:
         q, context = tensors
@@ -85,23 +97,14 @@ class CrossAttention(_Processor):
         known = {} if folded is None or is_adapted else folded.keys_and_values
         if self.layer not in known:
             k, v = attn.to_kv(text).chunk(2, dim=-1) if attn.fused_projections else (attn.to_k(text), attn.to_v(text))
-            known[self.layer] = self._heads(attn.norm_k(k)), self._heads(v)
+            known[self.layer] = self._heads(k, attn.norm_k), self._heads(v)
         k, v = known[self.layer]
         attended = attend(q, k, v, key_bias=None if folded is None else folded.key_bias.to(q.device), kernel=kernel)
         if image is not None:
-            k, v = self._heads(attn.norm_added_k(attn.add_k_proj(image))), self._heads(attn.add_v_proj(image))
+            k, v = self._heads(attn.add_k_proj(image), attn.norm_added_k), self._heads(attn.add_v_proj(image))
             attended = attended + attend(q, k, v, kernel=kernel)
         return attended
 
-    def _heads(self, x: Tensor) -> Tensor:
-        return torch.unflatten(x, 2, (self.attn.heads, -1)).to(self.dtype or x.dtype)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair of channels by its angle. The tables list every angle twice."""
-    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
-    return torch.addcmul(x * cos, torch.stack((-odd, even), dim=-1).flatten(-2), sin)
-
 
 def _project_out(attn: Any, attended: Tensor) -> Tensor:
-    return by_rows(lambda rows: (attn.to_out[0](rows),), attended.flatten(2))[0]
+    return by_rows(lambda rows: (attn.to_out[0](rows),), attended.flatten(2), spent=True)[0]

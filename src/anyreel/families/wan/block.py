@@ -5,15 +5,17 @@ from functools import partial
 from typing import Any
 
 import torch
+from diffusers.models.activations import GELU
+from diffusers.models.normalization import FP32LayerNorm
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformer3DModel
 from torch import Tensor
-from torch.nn import functional as F
 
 from anyreel.families.attention_setup import AttentionSetup
 from anyreel.families.wan.attention import CrossAttention, SelfAttention
 from anyreel.families.wan.passes import Passes
 from anyreel.families.wan.timing import DistinctTimesteps
-from anyreel.optimize.hooks import ensure_hook
+from anyreel.kernels.rowwise import Steps, apply
+from anyreel.optimize.hooks import ensure_hook, is_bare
 from anyreel.optimize.linears import Groups
 from anyreel.optimize.rows import by_rows
 
@@ -78,8 +80,8 @@ def update_processors(denoiser: Any, setup: AttentionSetup) -> None:
 def forward(
     block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: tuple[Tensor, Tensor]
 ) -> Tensor:
-    """As the stock block, but float32 copies and the feed-forward's wide middle exist for a few tokens at a time."""
-    dtype = hidden_states.dtype
+    """As the stock block, but all that lies between two attentions is done for a few tokens at a time."""
+    own, cross, dtype = block.attn1, block.attn2, hidden_states.dtype
     # [batch, 1 or tokens, 6, width]: shift, scale and gate for attention, then the same for the feed-forward.
     timing = temb if temb.ndim == 4 else temb.unsqueeze(1)
 
@@ -88,24 +90,60 @@ def forward(
 
     def modulated(hidden: Tensor, eps: float, timing: Tensor, first: int) -> Tensor:
         shift, scale = modulation(timing, first), 1 + modulation(timing, first + 1)
-        width = hidden.shape[-1:]
-        if scale.shape[:2] == (1, 1):  # Then the modulation is an ordinary weight and bias, and costs no pass.
-            return F.layer_norm(hidden.float(), width, scale.flatten(), shift.flatten(), eps).to(dtype)
-        return torch.addcmul(shift, F.layer_norm(hidden.float(), width, eps=eps), scale).to(dtype)
+        return apply(hidden, Steps(norm="layer", eps=eps, weight=scale, bias=shift), dtype)
 
-    def before_attention(hidden: Tensor, timing: Tensor) -> tuple[Tensor]:
-        return (modulated(hidden, block.norm1.eps, timing, 0),)
+    def before_attention(hidden: Tensor, timing: Tensor, *rotary: Tensor) -> tuple[Tensor, ...]:
+        return _enter(own, modulated(hidden, block.norm1.eps, timing, 0), *rotary)
 
-    def between_attentions(hidden: Tensor, attended: Tensor, timing: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = torch.addcmul(hidden.float(), attended, modulation(timing, 2))
-        return hidden.to(dtype), block.norm2(hidden).to(dtype)
+    def between_attentions(attended: Tensor, hidden: Tensor, timing: Tensor) -> tuple[Tensor, ...]:
+        hidden = apply(hidden, Steps(added=_leave(own, attended), gate=modulation(timing, 2)))
+        return hidden, *_enter(cross, _layer_norm(block.norm2, hidden))
 
-    def after_attention(hidden: Tensor, attended: Tensor, timing: Tensor) -> tuple[Tensor]:
-        hidden = hidden.float() + attended
-        fed = block.ffn(modulated(hidden, block.norm3.eps, timing, 3))
-        return (torch.addcmul(hidden, fed, modulation(timing, 5)).to(dtype),)
+    def after_attention(attended: Tensor, hidden: Tensor, timing: Tensor) -> tuple[Tensor]:
+        hidden = apply(hidden, Steps(added=_leave(cross, attended)), torch.float32)
+        fed = _feed_forward(block.ffn, modulated(hidden, block.norm3.eps, timing, 3))
+        return (apply(hidden, Steps(added=fed, gate=modulation(timing, 5)), dtype),)
 
-    attended = block.attn1(*by_rows(before_attention, hidden_states, timing), None, None, rotary_emb)
-    hidden_states, normed = by_rows(between_attentions, hidden_states, attended, timing)
-    attended = block.attn2(normed, encoder_hidden_states, None, None)
-    return by_rows(after_attention, hidden_states, attended, timing)[0]
+    if _is_open(own):
+        attended = own.processor.run(*by_rows(before_attention, hidden_states, timing, *rotary_emb)).flatten(2)
+    else:
+        attended = own(*by_rows(before_attention, hidden_states, timing), None, None, rotary_emb)
+    hidden_states, queries = by_rows(between_attentions, attended, hidden_states, timing, spent=_is_open(own))
+    if _is_open(cross):
+        attended = cross.processor.run(queries, encoder_hidden_states).flatten(2)
+    else:
+        attended = cross(queries, encoder_hidden_states, None, None)
+    del queries
+    return by_rows(after_attention, attended, hidden_states, timing, spent=_is_open(cross))[0]
+
+
+def _is_open(attn: Any) -> bool:
+    """Whether its projections may join the work on either side. With a hook or a processor of the user's, they stay."""
+    processor = attn.processor
+    return type(processor) in (SelfAttention, CrossAttention) and processor._parallel_config is None and is_bare(attn)
+
+
+def _enter(attn: Any, hidden: Tensor, *rotary: Tensor) -> tuple[Tensor, ...]:
+    projected: tuple[Tensor, ...] = attn.processor.project(attn, hidden, *rotary) if _is_open(attn) else (hidden,)
+    return projected
+
+
+def _leave(attn: Any, attended: Tensor) -> Tensor:
+    projected: Tensor = attn.to_out[0](attended) if _is_open(attn) else attended
+    return projected
+
+
+def _layer_norm(norm: Any, hidden: Tensor) -> Tensor:
+    if type(norm) is FP32LayerNorm and is_bare(norm):
+        return apply(hidden, Steps(norm="layer", eps=norm.eps, weight=norm.weight, bias=norm.bias))
+    normed: Tensor = norm(hidden.float())
+    return normed.to(hidden.dtype)
+
+
+def _feed_forward(ffn: Any, hidden: Tensor) -> Tensor:
+    widen, dropout, narrow = ffn.net
+    if type(widen) is GELU and widen.approximate == "tanh" and is_bare(ffn, widen, widen.proj):
+        fed: Tensor = narrow(dropout(apply(widen.proj(hidden), Steps(activation="gelu"), spent=True)))
+    else:
+        fed = ffn(hidden)
+    return fed

@@ -22,6 +22,7 @@ from anyreel.families.wan.convolutions import (
     WinogradSum,
     WinogradUpsampling,
 )
+from anyreel.kernels import rowwise
 
 Layer = Callable[[Bands], Bands]
 
@@ -43,11 +44,18 @@ class Norm:
     def __init__(self, stock: Any, storage: Storage, *, silu: bool = True) -> None:
         self.gain = storage.copy(stock.gamma.flatten().float() * stock.scale)
         self.silu = silu
+        # The same by the root of the mean square, where the layer itself takes that of the sum.
+        channels, gain = len(self.gain), stock.gamma.detach().flatten().float() * stock.scale
+        self.steps = rowwise.Steps(norm="rms", eps=_LEAST_LENGTH**2 / channels, activation="silu" if silu else None)
+        self.steps.weight = gain / channels**0.5
         # float16 holds neither a long vector's length nor the least one.
         self.length_dtype = torch.float32 if storage.dtype == torch.float16 else None
 
     def __call__(self, frame: Tensor, out: Tensor) -> Tensor:
         pixels, results = frame[0].permute(1, 2, 0), out[0].permute(1, 2, 0)
+        if results.is_contiguous() and (core := rowwise.core_for(pixels, self.steps)):
+            rowwise.in_core(core, pixels, self.steps, results)
+            return out
         rows = len(pixels)
         if frame.device.type == "cpu":
             rows = max(1, _PIECE_BYTES_PER_THREAD * torch.get_num_threads() * rows // frame.nbytes)

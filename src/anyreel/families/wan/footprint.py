@@ -18,7 +18,8 @@ _FLOAT = torch.float32.itemsize
 _TEXT_TOKENS, _PICTURE_TOKENS = 512, 257
 # Tensors the size of the latents: UniPC's history, the guidance branches, and a copy of both to save.
 _SAMPLER_LATENTS, _STEP_CACHE_LATENTS = 14, 22
-# What a sparse method adds to attention, in tensors the size of the queries, where that is more than its tables.
+# What a sparse method adds to attention, in tensors the size of the queries, if more than its tables and a
+# result in its own order.
 _FOR_METHOD = {"svg2": 8}
 # On a CPU, the freed temporaries of so many chunks stay resident.
 _HOLES_IN_HEAP = 6
@@ -104,15 +105,17 @@ class WanFootprint(Footprint):
         # Each moment of a block: the tensors that span the whole sequence, and the temporaries of one chunk of rows.
         sequence, chunk = tokens * width * size, rows * width * size
         exchange = 0 if layout.sequence == 1 else 9 if layout.ring > 1 else 5
-        method = 0 if speedups.attention.method is None else _FOR_METHOD.get(speedups.attention.method.name, 0.5)
+        method = 0 if speedups.attention.method is None else _FOR_METHOD.get(speedups.attention.method.name, 1.5)
         narrowing = 2 if speedups.attention.precision != "native" and not on_cpu else 0
-        quantizing = 0 if speedups.quantize is None else rows * middle * (size + _FLOAT)
+        # For each value in the feed-forward's middle. The C++ core activates it in place, and rounds it without a copy.
+        is_fused = on_cpu and not speedups.compile and speedups.quantize in (None, "int8")
+        middle_bytes = size + 1 if is_fused else 2 * size + (0 if speedups.quantize is None else size + _FLOAT)
         whole = tokens > rows  # Otherwise a chunk's result is the whole.
         moments = (
-            (2 + 3 * whole) * sequence + 10 * chunk,  # Q, K and V
-            int((6 + exchange + method + narrowing) * sequence),  # attention
-            (8 if self._family.sees_pictures else 7) * sequence,  # cross-attention
-            (4 + whole) * sequence + rows * (2 * middle * size + 3 * width * _FLOAT) + quantizing,  # feed-forward
+            (1 + 3 * whole) * sequence + 11 * chunk,  # Q, K and V
+            int((5 + exchange + method + narrowing) * sequence),  # attention
+            (6 if self._family.sees_pictures else 4) * sequence,  # cross-attention
+            (3 + whole) * sequence + rows * (middle * middle_bytes + 3 * width * _FLOAT),  # feed-forward
             sequence + 2 * tokens * width * _FLOAT,  # the last norm
         )
         timed_by_token = self._from_image and self._family.variant.conditioning == "first_frame"

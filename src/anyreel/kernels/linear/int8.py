@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from anyreel.kernels import rowwise
 from anyreel.kernels.linear import cpp_int8, onednn
 from anyreel.kernels.linear.frozen import padded
 from anyreel.kernels.linear.rotated import RotatedLinear, as_bits
@@ -104,23 +105,22 @@ class Int8Linear(RotatedLinear):
             weights = self.values, self.scale_bits, self.row_sums, self.bias
             result: Tensor = cpp_int8.linear(_for_cpp(x), self.rotation[:, 0], *weights)
             return result
-        dtype = torch.float32
         if self.packed is None:
             integers, scale = _rounded(self.rotate(x))
             # cuBLAS wants more than 16 rows and every other side a multiple of 8.
             sums = torch._int_mm(padded(integers, 8, 32), padded(self.values, 8, 8).T)
             output = sums[: x.shape[0], : self.out_features] * self.scale_bits.view(torch.float32).T
+            if self.bias is None:
+                return output.mul_(scale)
+            return torch.addcmul(self.bias.float(), output, scale, out=output)
+        dtype = torch.bfloat16 if self.native_bf16 and x.dtype == torch.bfloat16 else torch.float32
+        if self.rounds_in_cpp:
+            integers, scale = cpp_int8.rounded(_for_cpp(x), self.rotation[:, 0])
         else:
-            dtype = torch.bfloat16 if self.native_bf16 and x.dtype == torch.bfloat16 else dtype
-            if self.rounds_in_cpp:
-                integers, scale = cpp_int8.rounded(_for_cpp(x), self.rotation[:, 0])
-            else:
-                integers, scale = _rounded(self.rotate(x.to(dtype)))
-                integers = integers.view(torch.uint8).bitwise_xor_(128)
-            output = self.packed.multiply(integers, None, dtype)
-        if self.bias is None:
-            return output.mul_(scale)
-        return torch.addcmul(self.bias.to(dtype), output, scale, out=output)
+            integers, scale = _rounded(self.rotate(x.to(dtype)))
+            integers = integers.view(torch.uint8).bitwise_xor_(128)
+        output = self.packed.multiply(integers, None, dtype)
+        return rowwise.apply(output, rowwise.Steps(row_scale=scale, bias=self.bias), spent=True)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         is_for_cpu = self.packed is not None or (self.kernel in (CPP_AVX2, CPP_NEON) and self.weight.is_cpu)

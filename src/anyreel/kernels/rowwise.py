@@ -1,0 +1,132 @@
+"""The work between matrix products: residuals, norms, modulation, rotary and activations.
+
+On a CPU the C++ core does any run of these in one pass over memory. Elsewhere, and for a compiler or a gradient, they
+are torch's operations.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from anyreel.kernels import cpp_abi as abi
+from anyreel.kernels.cpp import checked_core
+from anyreel.kernels.cpp_library import Core
+
+_DTYPES = (torch.float32, torch.bfloat16)  # in the core's order
+
+
+@dataclass(slots=True)
+class Steps:
+    """What happens to each row of `x` [..., width], in this order. Tensors broadcast over the leading axes."""
+
+    row_scale: Tensor | None = None  # [..., 1]
+    added: Tensor | None = None
+    gate: Tensor | None = None  # a factor of `added`
+    norm: Literal["layer", "rms"] | None = None
+    eps: float = 0.0
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    cos: Tensor | None = None  # [..., head_dim], as `rotate` takes them
+    sin: Tensor | None = None
+    activation: Literal["gelu", "silu"] | None = None  # GELU in its tanh form
+
+    def tensors(self) -> dict[str, Tensor]:
+        names = "row_scale", "added", "gate", "weight", "bias", "cos", "sin"
+        return {name: tensor for name in names if (tensor := getattr(self, name)) is not None}
+
+
+def apply(x: Tensor, steps: Steps, dtype: torch.dtype | None = None, *, spent: bool = False) -> Tensor:
+    """The result in `dtype`, by default x's. If `x` is `spent`, its memory may be taken for that."""
+    dtype = dtype or x.dtype
+    if dtype not in _DTYPES or (core := core_for(x, steps)) is None:
+        return in_torch(x, steps).to(dtype)
+    reused = spent and x.dtype == dtype and x.is_contiguous()
+    return in_core(core, x, steps, x if reused else x.new_empty(x.shape, dtype=dtype))
+
+
+def core_for(x: Tensor, steps: Steps) -> Core | None:
+    if not x.is_cpu or torch.compiler.is_compiling() or torch._C._is_tracing() or x.numel() == 0:
+        return None
+    for tensor in (x, *steps.tensors().values()):
+        # Subclasses, such as fake and distributed tensors, may have no memory to read.
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_neg()
+        if not is_plain or tensor.dtype not in _DTYPES or (tensor.requires_grad and torch.is_grad_enabled()):
+            return None
+    return checked_core(self_check)
+
+
+def in_torch(x: Tensor, steps: Steps) -> Tensor:
+    """A layer norm is in float32 at least. The other steps are as wide as their operands."""
+    weight, bias, width = steps.weight, steps.bias, x.shape[-1:]
+    if steps.row_scale is not None:
+        x = x * steps.row_scale
+    if steps.added is not None:
+        x = x + steps.added if steps.gate is None else torch.addcmul(x, steps.added, steps.gate)
+    if steps.norm == "layer":
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        if weight is not None and bias is not None and weight.numel() == bias.numel() == width[0]:
+            x = F.layer_norm(x, width, weight.flatten().to(x.dtype), bias.flatten().to(x.dtype), steps.eps)
+            weight = bias = None
+        else:
+            x = F.layer_norm(x, width, eps=steps.eps)
+    elif steps.norm == "rms":
+        fits = weight is not None and (weight.shape, weight.dtype) == (width, x.dtype)
+        x, weight = F.rms_norm(x, width, weight if fits else None, steps.eps), None if fits else weight
+    if weight is not None:
+        x, bias = x * weight if bias is None else torch.addcmul(bias, x, weight), None
+    if bias is not None:
+        x = x + bias
+    if steps.cos is not None and steps.sin is not None:
+        heads = torch.unflatten(x, -1, (-1, steps.cos.shape[-1]))
+        x = rotate(heads, steps.cos.unsqueeze(-2), steps.sin.unsqueeze(-2)).flatten(-2)
+    if steps.activation is not None:
+        x = F.gelu(x, approximate="tanh") if steps.activation == "gelu" else F.silu(x)
+    return x
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of channels by its angle. The tables list every angle twice."""
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.addcmul(x * cos, torch.stack((-odd, even), dim=-1).flatten(-2), sin)
+
+
+def in_core(core: Core, x: Tensor, steps: Steps, out: Tensor) -> Tensor:
+    """All in float32, and rounded once. `out` has x's shape and evenly spaced, contiguous rows. It may be `x`."""
+    *leading, width = x.shape
+    head_dim = 0 if steps.cos is None or steps.sin is None else steps.cos.shape[-1]
+    arrays = {"out": out.view(x.numel() // width, width)}
+    if out.shape != x.shape or (width > 1 and out.stride(-1) != 1):
+        raise ValueError(f"The result must go to contiguous rows of shape {list(x.shape)}.")
+    problem = abi.Rowwise(rows=len(arrays["out"]), width=width, head_dim=head_dim, out_stride=arrays["out"].stride(0))
+    problem.norm, problem.eps = abi.NORMS.index(steps.norm), steps.eps
+    problem.activation = abi.ACTIVATIONS.index(steps.activation)
+    for name, tensor in {"x": x, **steps.tensors()}.items():
+        if name == "row_scale":
+            arrays[name] = tensor.expand(*leading, 1).float().contiguous()
+            continue
+        columns = head_dim if name in ("cos", "sin") else width
+        matrix = tensor.expand(*leading, columns).reshape(-1, columns)
+        matrix = arrays[name] = matrix if matrix.stride(1) == 1 else matrix.contiguous()
+        setattr(problem, f"{name}_dtype", _DTYPES.index(matrix.dtype))
+        setattr(problem, f"{name}_stride", matrix.stride(0))
+    core.library.call(core.isa, problem, out.dtype, **arrays)
+    return out
+
+
+@cache
+def self_check(core: Core) -> str | None:
+    # Too small for torch to start OpenMP, which hangs in a forked process.
+    generator = torch.Generator("cpu").manual_seed(0)
+    x, added, weight, angles = torch.randn(4, 1, 84, generator=generator, dtype=torch.float32, device="cpu")
+    cos, sin = angles[:, :42], angles[:, 42:]
+    steps = Steps(None, added, weight, "layer", 1e-6, weight, added, cos, sin, "gelu")
+    y = (x + added * weight).double()
+    y = ((y - y.mean()) / (y.var(correction=0) + steps.eps).sqrt() * weight + added).view(2, -1)
+    y = rotate(y, cos, sin).flatten()
+    expected = y / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (y + 0.044715 * y**3)))
+    error = float((in_core(core, x, steps, torch.empty_like(x)) - expected).abs().max())
+    return None if error <= 1e-4 else f"its {core.isa} norm failed a self-check, with an error of {error:.1e}"
