@@ -110,3 +110,8 @@ def test_a_gradient_flows():
     x, weight = torch.ones(3, 8), torch.ones(8, requires_grad=True)
     rowwise.apply(x, Steps(weight=weight), spent=True).sum().backward()
     assert weight.grad.eq(3).all()
+
+
+def test_a_wider_result_is_added_up_wide():
+    x = torch.full((1, 8), 4e4, dtype=torch.float16)
+    assert rowwise.apply(x, Steps(added=x), torch.float32).eq(8e4).all()

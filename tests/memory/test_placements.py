@@ -277,6 +277,8 @@ def test_compiled_blocks_share_one_graph_while_they_are_streamed(wan, use, monke
 
     torch.compiler.reset()
     monkeypatch.setattr(resolve_device("cpu").platform, "compile_backend", backend := CompileCounter())
+    # The same norms on both sides: int8 turns a difference in the last bit into a whole step.
+    monkeypatch.setattr("anyreel.kernels.rowwise.usable_core", lambda: None)
     request = WAN | {"guidance_scale": 1, "device": "cpu", "quantize": "int8"}
     use(Placement("disk", chunked=True))
     compiled = anyreel.Generator(wan, compile=True, **request).generate()

@@ -229,9 +229,13 @@ def _is_plain(value):
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 
+@pytest.mark.parametrize("in_core", [True, False], ids=["row-wise steps in C++", "in torch"])
 @pytest.mark.parametrize(("dtype", "limit"), [("float32", 128), ("float32", 4096), ("bfloat16", 256)])
-def test_wan_s_working_memory_is_that_of_the_tensors_it_makes(tmp_path, monkeypatch, dtype, limit):
-    transformer = small_models.wan_transformer(num_attention_heads=8, ffn_dim=700, num_layers=2)
+def test_wan_s_working_memory_is_that_of_the_tensors_it_makes(tmp_path, monkeypatch, dtype, limit, in_core):
+    if not in_core:
+        monkeypatch.setattr("anyreel.kernels.rowwise.usable_core", lambda: None)
+    # Wide enough to outweigh the sampler's history, which is planned for but which one step does not make.
+    transformer = small_models.wan_transformer(num_attention_heads=16, ffn_dim=1400, num_layers=2)
     small_models.wan_pipeline(transformer=transformer).save_pretrained(tmp_path)
     monkeypatch.setattr(rows, "_CPU_ROWS", limit)
     request = {"width": 256, "height": 256, "num_frames": 13, "num_inference_steps": 1, "guidance_scale": 1}

@@ -37,6 +37,8 @@ def test_blocks_share_a_graph_without_breaks(use_backend, build, request_, setti
     if "quantize" in settings:  # Also in chunks, as a real video is.
         for name in ("_CPU_ROWS", "_OTHER_ROWS"):
             monkeypatch.setattr(rows, name, 40)
+        # The same norms on both sides: int8 turns a difference in the last bit into a whole step.
+        monkeypatch.setattr("anyreel.kernels.rowwise.usable_core", lambda: None)
     use_backend(backend := CompileCounter())
     pipeline = build()
     anyreel.accelerate(pipeline, **settings)

@@ -10,6 +10,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 from anyreel.kernels import cpp_abi as abi
@@ -43,20 +44,30 @@ def apply(x: Tensor, steps: Steps, dtype: torch.dtype | None = None, *, spent: b
     """The result in `dtype`, by default x's. If `x` is `spent`, its memory may be taken for that."""
     dtype = dtype or x.dtype
     if dtype not in _DTYPES or (core := core_for(x, steps)) is None:
-        return in_torch(x, steps).to(dtype)
+        return in_torch(x.to(dtype) if dtype.itemsize > x.dtype.itemsize else x, steps).to(dtype)
     reused = spent and x.dtype == dtype and x.is_contiguous()
     return in_core(core, x, steps, x if reused else x.new_empty(x.shape, dtype=dtype))
 
 
+def usable_core() -> Core | None:
+    return checked_core(self_check)
+
+
 def core_for(x: Tensor, steps: Steps) -> Core | None:
     if not x.is_cpu or torch.compiler.is_compiling() or torch._C._is_tracing() or x.numel() == 0:
+        return None
+    if forward_ad._current_level >= 0:
         return None
     for tensor in (x, *steps.tensors().values()):
         # Subclasses, such as fake and distributed tensors, may have no memory to read.
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_neg()
         if not is_plain or tensor.dtype not in _DTYPES or (tensor.requires_grad and torch.is_grad_enabled()):
             return None
-    return checked_core(self_check)
+        if tensor.ndim > x.ndim or any(
+            side > own for side, own in zip(tensor.shape[::-1], x.shape[::-1], strict=False)
+        ):
+            return None  # `x` itself is broadcast.
+    return usable_core()
 
 
 def in_torch(x: Tensor, steps: Steps) -> Tensor:

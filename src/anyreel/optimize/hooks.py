@@ -6,6 +6,7 @@ from functools import cache, partial, update_wrapper
 from typing import Any, TypeVar
 
 from diffusers.hooks import HookRegistry, ModelHook
+from torch.nn.modules import module as nn_module
 
 
 class Hook(ModelHook):  # type: ignore[misc]
@@ -47,6 +48,8 @@ def ensure_hook(module: Any, kind: type[Kind]) -> Kind:
 
 def is_bare(*modules: Any) -> bool:
     """Whether no hook of any kind sits on these modules, so that a faster forward may step around them."""
+    if nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks:
+        return False
     return not any("forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks for part in modules)
 
 

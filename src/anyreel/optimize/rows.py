@@ -60,6 +60,7 @@ def by_rows(function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor, spent:
             outputs = (*reused, *fresh)
         for output, part in zip(outputs, parts, strict=True):
             output[:, rows] = part
+        del parts, part
     return outputs
 
 

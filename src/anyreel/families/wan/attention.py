@@ -107,4 +107,4 @@ class CrossAttention(_Processor):
 
 
 def _project_out(attn: Any, attended: Tensor) -> Tensor:
-    return by_rows(lambda rows: (attn.to_out[0](rows),), attended.flatten(2), spent=True)[0]
+    return by_rows(lambda rows: (attn.to_out[0](rows),), attended.flatten(2))[0]

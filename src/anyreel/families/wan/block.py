@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from diffusers.models.activations import GELU
+from diffusers.models.attention import FeedForward
 from diffusers.models.normalization import FP32LayerNorm
-from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformer3DModel
+from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor, WanTransformer3DModel
 from torch import Tensor
 
 from anyreel.families.attention_setup import AttentionSetup
@@ -108,42 +109,46 @@ def forward(
         attended = own.processor.run(*by_rows(before_attention, hidden_states, timing, *rotary_emb)).flatten(2)
     else:
         attended = own(*by_rows(before_attention, hidden_states, timing), None, None, rotary_emb)
-    hidden_states, queries = by_rows(between_attentions, attended, hidden_states, timing, spent=_is_open(own))
+    hidden_states, queries = by_rows(between_attentions, attended, hidden_states, timing, spent=_is_private(own))
+    del attended
     if _is_open(cross):
         attended = cross.processor.run(queries, encoder_hidden_states).flatten(2)
     else:
         attended = cross(queries, encoder_hidden_states, None, None)
     del queries
-    return by_rows(after_attention, attended, hidden_states, timing, spent=_is_open(cross))[0]
+    return by_rows(after_attention, attended, hidden_states, timing, spent=_is_private(cross))[0]
 
 
 def _is_open(attn: Any) -> bool:
     """Whether its projections may join the work on either side. With a hook or a processor of the user's, they stay."""
-    processor = attn.processor
+    processor: Any = attn.processor if type(attn) is WanAttention else None
     return type(processor) in (SelfAttention, CrossAttention) and processor._parallel_config is None and is_bare(attn)
 
 
+def _is_private(attn: Any) -> bool:
+    """Whether no hook can have kept attention's result, which is the last projection's input."""
+    return not torch.compiler.is_compiling() and _is_open(attn) and is_bare(*attn.to_out[0].modules())
+
+
 def _enter(attn: Any, hidden: Tensor, *rotary: Tensor) -> tuple[Tensor, ...]:
-    projected: tuple[Tensor, ...] = attn.processor.project(attn, hidden, *rotary) if _is_open(attn) else (hidden,)
-    return projected
+    return tuple(attn.processor.project(attn, hidden, *rotary)) if _is_open(attn) else (hidden,)
 
 
 def _leave(attn: Any, attended: Tensor) -> Tensor:
-    projected: Tensor = attn.to_out[0](attended) if _is_open(attn) else attended
-    return projected
+    return cast(Tensor, attn.to_out[0](attended)) if _is_open(attn) else attended
 
 
 def _layer_norm(norm: Any, hidden: Tensor) -> Tensor:
     if type(norm) is FP32LayerNorm and is_bare(norm):
         return apply(hidden, Steps(norm="layer", eps=norm.eps, weight=norm.weight, bias=norm.bias))
-    normed: Tensor = norm(hidden.float())
-    return normed.to(hidden.dtype)
+    return cast(Tensor, norm(hidden.float())).to(hidden.dtype)
 
 
 def _feed_forward(ffn: Any, hidden: Tensor) -> Tensor:
-    widen, dropout, narrow = ffn.net
-    if type(widen) is GELU and widen.approximate == "tanh" and is_bare(ffn, widen, widen.proj):
-        fed: Tensor = narrow(dropout(apply(widen.proj(hidden), Steps(activation="gelu"), spent=True)))
-    else:
-        fed = ffn(hidden)
-    return fed
+    widen: Any = ffn.net[0] if type(ffn) is FeedForward else None
+    if type(widen) is not GELU or widen.approximate != "tanh" or not is_bare(ffn, widen, widen.proj):
+        return cast(Tensor, ffn(hidden))
+    hidden = apply(widen.proj(hidden), Steps(activation="gelu"), spent=True)
+    for layer in list(ffn.net)[1:]:
+        hidden = layer(hidden)
+    return hidden

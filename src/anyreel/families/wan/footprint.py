@@ -11,6 +11,7 @@ from anyreel.families.speedups import Speedups
 from anyreel.families.wan import vae_costs
 from anyreel.families.wan.bands import Storage
 from anyreel.families.wan.family import WanFamily, uses_guidance
+from anyreel.kernels import rowwise
 from anyreel.optimize.decoding import Decoding
 from anyreel.optimize.rows import row_limit
 
@@ -107,15 +108,20 @@ class WanFootprint(Footprint):
         exchange = 0 if layout.sequence == 1 else 9 if layout.ring > 1 else 5
         method = 0 if speedups.attention.method is None else _FOR_METHOD.get(speedups.attention.method.name, 1.5)
         narrowing = 2 if speedups.attention.precision != "native" and not on_cpu else 0
-        # For each value in the feed-forward's middle. The C++ core activates it in place, and rounds it without a copy.
-        is_fused = on_cpu and not speedups.compile and speedups.quantize in (None, "int8")
-        middle_bytes = size + 1 if is_fused else 2 * size + (0 if speedups.quantize is None else size + _FLOAT)
+        # The C++ core needs no temporaries, and activates the feed-forward's middle in place.
+        is_fused = on_cpu and not speedups.compile and execution.dtype != torch.float16 and bool(rowwise.usable_core())
+        is_native = size == _FLOAT or execution.device.supports.bf16
+        rounds_in_core = is_fused and is_native and speedups.quantize == "int8"
+        quantizing = 0 if speedups.quantize is None else 1 if rounds_in_core else size + _FLOAT
+        middle_bytes = (1 if is_fused else 2) * size + quantizing
+        width_bytes = _FLOAT + 2 * size if is_fused else 3 * _FLOAT
         whole = tokens > rows  # Otherwise a chunk's result is the whole.
         moments = (
-            (1 + 3 * whole) * sequence + 11 * chunk,  # Q, K and V
+            (1 + 3 * whole) * sequence + (6 if is_fused else 11) * chunk,  # Q, K and V
             int((5 + exchange + method + narrowing) * sequence),  # attention
             (6 if self._family.sees_pictures else 4) * sequence,  # cross-attention
-            (3 + whole) * sequence + rows * (middle * middle_bytes + 3 * width * _FLOAT),  # feed-forward
+            (3 + (whole and not is_fused)) * sequence
+            + rows * (middle * middle_bytes + width * width_bytes),  # feed-forward
             sequence + 2 * tokens * width * _FLOAT,  # the last norm
         )
         timed_by_token = self._from_image and self._family.variant.conditioning == "first_frame"
