@@ -11,10 +11,12 @@ from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
 
 from anyreel import platforms
 from anyreel.attention import VSA
+from anyreel.errors import UnsupportedError
 from anyreel.families.attention_setup import AttentionSetup
 from anyreel.families.wan import block as wan
 from anyreel.families.wan.passes import Passes
 from anyreel.kernels import select_kernel
+from anyreel.optimize.compiling import compile_blocks, compile_failure
 from anyreel.optimize.hooks import find_hook
 from anyreel.optimize.linears import replace_group
 from benchmarks.attention import WAN_TOKENS, Sizes
@@ -32,6 +34,7 @@ _LOGIT_GAIN = 3
 # The weights' format, the attention, and the error allowed. Random weights give vsa no structure to keep.
 VARIANTS = {
     "exact": (None, AttentionSetup(), None),
+    "compiled": (None, AttentionSetup(), None),
     "int8": ("int8", AttentionSetup(precision="int8"), 0.1),
     "int8+vsa": ("int8", AttentionSetup(VSA(sparsity=0.8), "int8"), math.inf),
 }
@@ -90,16 +93,21 @@ def _ours(name: str, model: WanTransformer3DModel, grid: Sequence[int], inputs: 
     for layer, sources in wan.fuse_linears(model).items():
         replace_group(model, layer, sources, platforms.resolve_device("cpu"), quantize)
     wan.install(model, setup)
+    if name == "compiled":
+        compile_blocks(model, platforms.resolve_device("cpu"))
 
     def run(grid: Sequence[int], inputs: Inputs) -> torch.Tensor:
         find_hook(model, Passes).grid = tuple(grid)
-        return _Block(model)(*inputs)
+        output = _Block(model)(*inputs)
+        if failure := compile_failure(model):
+            raise UnsupportedError(f"The block did not compile: {failure}")
+        return output
 
     problem = setup.problem(inputs[0].device, inputs[0].dtype, math.prod(grid), model.blocks[0].attn1.heads, _HEAD_DIM)
     return Contender(
         f"anyreel {name}".removesuffix(" exact"),
         partial(run, grid, inputs),
-        partial(run, _WARM_UP_GRID, few),
+        partial(run, grid, inputs) if name == "compiled" else partial(run, _WARM_UP_GRID, few),
         select_kernel(problem),
         tolerance=tolerance,
     )

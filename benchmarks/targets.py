@@ -37,7 +37,8 @@ def targets(case: str, comparison: Comparison, timing: Timing, flags: Collection
     if case == "decode":
         return {"Diffusers": 2.5} if comparison.dtype == torch.bfloat16 and "avx512_bf16" in flags else {}
     if case == "block":
-        return _BLOCK[timing.name] if on_bf16_units else {}
+        beside_them = comparison.dtype == torch.bfloat16 and isa == "avx512_vnni" and "avx512_bf16" in flags
+        return _BLOCK.get(timing.name, {}) if on_bf16_units or (beside_them and "amx_bf16" not in flags) else {}
     if on_bf16_units:
         return {"SDPA": 4.0, PEAK: 0.7}
     if isa == "avx512" and comparison.dtype == torch.float32:

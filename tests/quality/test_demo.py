@@ -56,6 +56,15 @@ def test_the_vae_is_an_autoencoder(pipeline):
     assert psnr(((pixels[0].permute(1, 2, 3, 0) + 1) * 127.5).round().byte().numpy(), clip) > 30
 
 
+def test_decoding_in_bfloat16_keeps_40_db():
+    settings = {"device": "cpu", "dtype": "float32", "seed": 0}
+    wide, narrow = (
+        anyreel.Generator("demo", vae_dtype=dtype, **settings).generate("a red circle moving left").frames
+        for dtype in ("float32", "bfloat16")
+    )
+    assert 40 <= psnr(narrow, wide) < np.inf
+
+
 def test_the_first_prompts_adhere(capsys):
     assert main(["--prompts", "2"]) == 0
     assert "| All | 2/2 | 2/2 | 2/2 |" in capsys.readouterr().out

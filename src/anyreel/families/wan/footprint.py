@@ -106,7 +106,7 @@ class WanFootprint(Footprint):
         # Each moment of a block: the tensors that span the whole sequence, and the temporaries of one chunk of rows.
         sequence, chunk = tokens * width * size, rows * width * size
         exchange = 0 if layout.sequence == 1 else 9 if layout.ring > 1 else 5
-        method = 0 if speedups.attention.method is None else _FOR_METHOD.get(speedups.attention.method.name, 1.5)
+        method = 0 if speedups.attention.method is None else _FOR_METHOD.get(speedups.attention.method.name, 1.1)
         narrowing = 2 if speedups.attention.precision != "native" and not on_cpu else 0
         # The C++ core needs no temporaries, and activates the feed-forward's middle in place.
         is_fused = on_cpu and not speedups.compile and execution.dtype != torch.float16 and bool(rowwise.usable_core())
