@@ -43,12 +43,12 @@ class Generator:
         return cls._from_given(gather(path, Given.of(settings, "argument")))
 
     @classmethod
-    def _from_given(cls, given: Given) -> Self:
+    def _from_given(cls, given: Given, *, one_request: bool = False) -> Self:
         generator = cls.__new__(cls)
-        generator._open(given)
+        generator._open(given, one_request)
         return generator
 
-    def _open(self, given: Given) -> None:
+    def _open(self, given: Given, one_request: bool = False) -> None:
         choice = choose(given)
         given, settings = choice.given, choice.given.parse(EngineSettings)
         given.parse(Request)
@@ -57,7 +57,8 @@ class Generator:
         if description := (self._family.checkpoint.profile or {}).get("description"):
             logger.info(description)
         self._given = with_trained_attention(self._family, given)
-        self._execution = plan_execution(self._family, self._given.parse(EngineSettings), choice.device)
+        execution = plan_execution(self._family, self._given.parse(EngineSettings), choice.device)
+        self._execution = replace(execution, one_request=one_request)
         self._fleet = Fleet(choice, settings, self._family, self._execution)
         self._record: Callable[[dict[str, Any]], dict[str, Any]] = dict  # edits what saved files remember
         self._replicas = settings.replicas

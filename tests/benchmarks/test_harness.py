@@ -103,6 +103,8 @@ def test_a_wrong_output_wins_nothing_and_fails_the_run(monkeypatch, capsys, wron
         ("attention", torch.float32, "avx2", BF16_CPU, {"peak": True}),
         ("attention", torch.float32, "neon", {"neon"}, {}),
         ("block", torch.bfloat16, "avx512_bf16", BF16_CPU, {"Diffusers": False, "OpenVINO": None}),
+        ("block", torch.bfloat16, "avx512_vnni", BF16_CPU, {"Diffusers": False, "OpenVINO": None}),
+        ("block", torch.bfloat16, "avx512_vnni", BF16_CPU | {"amx_bf16"}, {}),
         ("block", torch.float32, "avx2", {"avx2"}, {}),
     ],
 )

@@ -94,6 +94,19 @@ def test_the_product_is_that_of_the_integers(build):
     holds()
 
 
+@pytest.mark.parametrize("dtype", cpp_int8.DTYPES)
+def test_weights_are_rounded_in_cpp_as_they_are_in_torch(dtype, monkeypatch):
+    weight = torch.randn(300, 200, generator=torch.Generator().manual_seed(0)).to(dtype)
+    fast = int8.Int8Linear(weight, None, int8.ONEDNN, pack=False)
+    monkeypatch.setattr(cpp_int8, "usable_core", lambda: None)
+    slow = int8.Int8Linear(weight, None, int8.ONEDNN, pack=False)
+    torch.testing.assert_close(*(layer.scale_bits.view(torch.float32) for layer in (fast, slow)), rtol=1e-6, atol=0)
+    difference = (fast.values.int() - slow.values).abs()
+    assert difference.max() <= 1  # where a value lies halfway
+    assert difference.sum() < weight.numel() / 1000
+    assert torch.equal(fast.row_sums, fast.values.sum(1).int())
+
+
 @pytest.mark.parametrize(
     ("isa", "integers", "sums", "kernel"),
     [

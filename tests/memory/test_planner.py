@@ -89,6 +89,26 @@ def test_auto_takes_the_fastest_placement_that_fits(plan, model, hardware, setti
     assert pickle.loads(pickle.dumps(made.memory)) == made.memory
 
 
+@pytest.mark.parametrize(
+    ("model", "flags", "placement"),
+    [
+        ("1.3B", [], ("components", "released")),
+        ("1.3B", ["--offload=none"], ("none", "kept")),
+        ("flux", [], ("none", "kept")),
+    ],
+)
+def test_a_command_for_one_video_keeps_no_model_beyond_its_stage(
+    families, model, flags, placement, capsys, monkeypatch
+):
+    monkeypatch.setattr(speed, "_SECONDS_EACH", 0)
+    monkeypatch.setattr(Hardware, "of", lambda *_: machine(128))
+    folder = families[model].checkpoint.folder
+    assert main(["plan", f"--model={folder}", "--device=cpu", "--json", *flags]) == 0
+    planned = json.loads(capsys.readouterr().out)["memory"]["placement"]
+    assert (planned["offload"], planned["between_stages"]) == placement
+    assert anyreel.Generator(folder, device="cpu").plan()["memory"]["placement"]["between_stages"] == "kept"
+
+
 def test_streaming_from_the_host_pins_the_blocks_and_suggests_int8(plan):
     made = plan("14B", machine(32, host=64))
     assert made.memory.describe()["stages"]["denoise"]["pinned_bytes"] == pytest.approx(40 * 703e6, 0.01)

@@ -33,6 +33,7 @@ class Execution:
     reasons: Mapping[str, str]  # for each choice that was left to us
     tiny_decoder: "TinyWeights | None" = None  # in place of the checkpoint's own
     team: Team | None = None  # in a worker that shares its videos with others
+    one_request: bool = False  # whether none will follow the first
 
 
 @dataclass(frozen=True)

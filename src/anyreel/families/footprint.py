@@ -80,6 +80,8 @@ class Footprint(ABC):
     models: dict[str, ModelSize]
     #: Whether a denoiser makes way for the next one, whatever the placement.
     one_denoiser_at_a_time = False
+    #: Whether a request is done with each model before it takes up the next, however many outputs it has.
+    uses_models_in_turn = False
     #: Host memory that the whole run holds, such as its tokenizers.
     host = 0
     #: Whether `Placement.chunked` has an effect.

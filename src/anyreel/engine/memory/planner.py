@@ -1,7 +1,7 @@
 """Chooses the fastest placement that fits, and says what the run will take."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -15,11 +15,12 @@ from anyreel.engine.memory.speed import Speed, find_speed
 from anyreel.families.base import Execution, Family, Job
 from anyreel.families.footprint import Footprint, Stage
 from anyreel.messages import gigabytes
-from anyreel.optimize.placement import Placement
+from anyreel.optimize.placement import Offload, Placement
 from anyreel.settings import EngineSettings
 
 # A retry that frees less than this is tried only if nothing frees more.
 _REAL_SAVING = 0.9
+_WORTH_RELEASING = 10**9
 _DAY = 24 * 3600
 
 
@@ -77,6 +78,8 @@ def plan_memory(
     if not fitting:
         raise refusal(trial, Budget.of(hardware, None))
     chosen = fitting[0]
+    if execution.one_request and footprint.uses_models_in_turn:
+        chosen = _releasing(chosen, fitting, budget)
     placement = chosen.placement
     job = replace(job, placement=placement)
 
@@ -111,6 +114,18 @@ def room_for_blocks(
     stages = footprint.stages(placement.chunked, placement.decoding)
     peaks = stage_peaks(footprint, stages, replace(job, placement=placement), unified=budget.unified)
     return blocks, max(0, blocks + budget.spare(peaks["denoise"]))
+
+
+def _releasing(fastest: Choice, fitting: Sequence[Choice], budget: Budget) -> Choice:
+    """For the last request, which gains nothing from keeping a model beyond its stage."""
+
+    def peak(choice: Choice) -> int:
+        return max(budget.predicted(stage).device for stage in choice.peaks.values())
+
+    offload: Offload = "components" if fastest.placement.offload == "none" else fastest.placement.offload
+    wanted = replace(fastest.placement, offload=offload, release=True)
+    lean = next((choice for choice in fitting if choice.placement == wanted), fastest)
+    return lean if peak(fastest) - peak(lean) >= _WORTH_RELEASING else fastest
 
 
 def _is_below(choice: Choice, other: Choice) -> bool:

@@ -27,7 +27,7 @@ _HOLES_IN_HEAP = 6
 
 
 class WanFootprint(Footprint):
-    one_denoiser_at_a_time = True
+    one_denoiser_at_a_time = uses_models_in_turn = True
 
     def __init__(self, family: WanFamily, execution: Execution, job: Job) -> None:
         self._family, self._execution, self._job, self._request = family, execution, job, job.request

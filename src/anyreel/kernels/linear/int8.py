@@ -11,7 +11,7 @@ from torch import Tensor
 from anyreel.kernels import rowwise
 from anyreel.kernels.linear import cpp_int8, onednn
 from anyreel.kernels.linear.frozen import padded
-from anyreel.kernels.linear.rotated import RotatedLinear, as_bits
+from anyreel.kernels.linear.rotated import BLOCK, RotatedLinear, as_bits
 from anyreel.platforms import Device
 
 logger = logging.getLogger(__name__)
@@ -47,26 +47,38 @@ class Int8Linear(RotatedLinear):
     ) -> None:
         super().__init__(weight, bias)
         self.kernel, self.native_bf16 = kernel, native_bf16
+        self.rounds_in_cpp = self.packs_values and cpp_int8.usable_core() is not None
+        in_one_pass = kernel == ONEDNN and self.rounds_in_cpp and weight.is_cpu and weight.dtype in cpp_int8.DTYPES
+        values, scale, sums = self._round_in_cpp(weight) if in_one_pass else self._round(weight)
+        self.register_buffer("values", values)
+        self.register_buffer("scale_bits", as_bits(scale))
+        # For the C++ product, but always there, so that ranks with different kernels still agree on a block's size.
+        self.register_buffer("row_sums", sums)
+        self.packed: onednn.PackedWeight | None = None
+        if pack:
+            self.pack()
+
+    def _round(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The rotated weights as integers, and each row's scale and sum."""
         values = weight.new_empty((self.out_features, self.width), dtype=torch.int8)
         scale = weight.new_empty((self.out_features, 1), dtype=torch.float32)
         sums = weight.new_empty(self.out_features, dtype=torch.int32)
         for rows, rotated in self.rotated_slices(weight):
             peak = _peak(rotated)
-            if kernel in (ONEDNN_NARROW, CPP_AVX2):
+            if self.kernel in (ONEDNN_NARROW, CPP_AVX2):
                 # Two neighbours then round to 128 at most between them, and 255 × 128 fits in 16 bits. That costs
                 # half a bit of precision, where 7-bit weights would cost a whole one.
                 peak = torch.maximum(peak, _peak(rotated[:, ::2] + rotated[:, 1::2]))
             scale[rows] = (peak / 127).clamp_min(_LEAST_SCALE)
             values[rows] = rotated.div_(scale[rows]).round_()
             sums[rows] = rotated.sum(1)
-        self.register_buffer("values", values)
-        self.register_buffer("scale_bits", as_bits(scale))
-        # For the C++ product, but always there, so that ranks with different kernels still agree on a block's size.
-        self.register_buffer("row_sums", sums)
-        self.rounds_in_cpp = self.packs_values and cpp_int8.usable_core() is not None
-        self.packed: onednn.PackedWeight | None = None
-        if pack:
-            self.pack()
+        return values, scale, sums
+
+    def _round_in_cpp(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The same, since weights with the full range are rounded just as inputs are."""
+        integers, scale = cpp_int8.rounded(weight, self.rotation[:, 0] * BLOCK)
+        values = integers.bitwise_xor_(128).view(torch.int8)
+        return values, scale, torch.cat([values[rows].sum(1, dtype=torch.int32) for rows in self._slices()])
 
     @property
     def packs_values(self) -> bool:

@@ -31,7 +31,7 @@ from anyreel.messages import gigabytes
 from anyreel.optimize.offload.sources import BlockStore
 from anyreel.settings import Bytes
 
-VERSION = 1  # Raise it whenever the same inputs would give other bytes, as after a change to a quantizer.
+VERSION = 2  # Raise it whenever the same inputs would give other bytes, as after a change to a quantizer.
 DEFAULT_LIMIT = 64 * 10**9
 _LEFT_FREE = 2 * 10**9  # for the video, and for everything else on that disk
 _SLICE = 16 << 20
