@@ -66,6 +66,13 @@ private:
         return slab.kernels + int64_t(kPoints) * start * slab.outputs;
     }
 
+    // A tile's rows are too many streams for the hardware's prefetcher.
+    static ANYREEL_INLINE void fetch_for_next_tile(const void* array, int64_t index, int64_t step, int count,
+                                                   int64_t dtype) {
+        const int bytes = element_bytes(int(dtype));
+        Ahead{uintptr_t(array) + uintptr_t((index + step) * bytes), parts(count * bytes, 64)}.fetch();
+    }
+
     static void mix_inputs(const Slab& slab, int64_t first_tile, int tiles, int start, int chunk, float* points) {
         static constexpr float kPadding[kRunChannels] = {};
         const AnyreelConvolution& p = slab.problem;
@@ -81,6 +88,7 @@ private:
                     const int64_t y = corner.top + row, x = corner.left + column - 1;
                     if (y < 0 || y >= p.rows + 2 || x < 0 || x >= p.width) return &kPadding[0];
                     const int64_t index = ((y + shift) >> shift) * (p.width >> shift) + (x >> shift);
+                    fetch_for_next_tile(window, index * inputs + within, (kTileSide >> shift) * inputs, run, p.dtype);
                     return as_floats(window, index * inputs + within, int(p.dtype), run, widened[row]);
                 };
                 mix_square<S, MixInputs<S>>(pixel, points + tile * chunk + channel - start, tiles * chunk, run);
@@ -157,6 +165,7 @@ private:
                 const int64_t y = corner.top + i / kTileSide, x = corner.left + i % kTileSide;
                 if (y < 0 || y >= p.rows || x >= p.width) continue;
                 const int64_t index = (y * p.width + x) * p.outputs + first;
+                fetch_for_next_tile(p.out, index, kTileSide * p.outputs, run, dtype);
                 if (p.bias) add_run(as_floats(p.bias, first, dtype, run, widened), pixels[i], run);
                 if (p.adds) add_run(as_floats(p.out, index, dtype, run, widened), pixels[i], run);
                 store_scaled_row(pixels[i], 1.f, run, dtype, static_cast<char*>(p.out) + index * element_bytes(dtype));
