@@ -35,8 +35,8 @@ class Sizes(NamedTuple):
     def flops(self) -> int:
         return 4 * self.batch * self.heads * self.queries * self.keys * self.head_dim
 
-    def kernel(self, dtype: torch.dtype, requested: str = "auto") -> KernelChoice:
-        return select_kernel(AttentionProblem("cpu", dtype_name(dtype), *self), requested)
+    def kernel(self, dtype: torch.dtype, requested: str = "auto", precision: str = "native") -> KernelChoice:
+        return select_kernel(AttentionProblem("cpu", dtype_name(dtype), *self, precision=precision), requested)
 
 
 SWEEP = (

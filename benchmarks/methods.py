@@ -48,7 +48,8 @@ def methods(grid: Sequence[int], heads: int, dtype: torch.dtype, rounds: int, na
         warm_up = call if name == "svg2" else lambda: None
         # Random inputs have no structure for a method to keep, so its error means nothing; the tests check it.
         tolerance = _INT8_ERROR if name == "int8" else math.inf
-        contenders.append(Contender(name, call, warm_up, sizes.kernel(dtype), tolerance=tolerance))
+        kernel = sizes.kernel(dtype, precision="int8" if name == "int8" else "native")
+        contenders.append(Contender(name, call, warm_up, kernel, tolerance=tolerance))
     timings = race(contenders, rounds, dtype)
     for timing in timings[1:]:
         timing.note = f"{skipped[timing.name]:.0%} of keys skipped"

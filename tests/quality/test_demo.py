@@ -59,7 +59,7 @@ def test_the_vae_is_an_autoencoder(pipeline):
 def test_decoding_in_bfloat16_keeps_40_db():
     settings = {"device": "cpu", "dtype": "float32", "seed": 0}
     wide, narrow = (
-        anyreel.Generator("demo", vae_dtype=dtype, **settings).generate("a red circle moving left").frames
+        anyreel.Generator("demo", vae_dtype=dtype, **settings).generate("a red circle moving left").frames[0]
         for dtype in ("float32", "bfloat16")
     )
     assert 40 <= psnr(narrow, wide) < np.inf
