@@ -22,8 +22,8 @@ TINY = {"prompt": "a red circle", "size": "32x32", "num_frames": 5, "num_inferen
 class Scripted(Generator):
     """Plans for real, but paints flat frames. A run first raises the next of `errors`, then waits for `gate`."""
 
-    def _open(self, given):
-        super()._open(given)
+    def _open(self, *arguments):
+        super()._open(*arguments)
         self.runs, self.errors, self.warm_up_errors = [], [], []
         self.warm_ups = self.cancelled = 0
         self.gate, self.warm_up_gate = threading.Event(), threading.Event()
