@@ -23,7 +23,8 @@ def targets(case: str, comparison: Comparison, timing: Timing, flags: Collection
         return {}
     isa = timing.kernel.variant if timing.kernel else ""
     # With AMX, bfloat16 is left to SDPA.
-    on_bf16_units = comparison.dtype == torch.bfloat16 and isa == "avx512_bf16" and "amx_bf16" not in flags
+    has_bf16_units = "avx512_bf16" in flags and "amx_bf16" not in flags
+    on_bf16_units = comparison.dtype == torch.bfloat16 and has_bf16_units and isa in ("avx512_bf16", "avx512_vnni")
     if case == "linear":
         return {}
     if case == "text":
@@ -37,8 +38,7 @@ def targets(case: str, comparison: Comparison, timing: Timing, flags: Collection
     if case == "decode":
         return {"Diffusers": 2.5} if comparison.dtype == torch.bfloat16 and "avx512_bf16" in flags else {}
     if case == "block":
-        beside_them = comparison.dtype == torch.bfloat16 and isa == "avx512_vnni" and "avx512_bf16" in flags
-        return _BLOCK.get(timing.name, {}) if on_bf16_units or (beside_them and "amx_bf16" not in flags) else {}
+        return _BLOCK.get(timing.name, {}) if on_bf16_units else {}
     if on_bf16_units:
         return {"SDPA": 4.0, PEAK: 0.7}
     if isa == "avx512" and comparison.dtype == torch.float32:

@@ -42,10 +42,11 @@ class Norm:
     """RMS norm over the channels, and SiLU if asked."""
 
     def __init__(self, stock: Any, storage: Storage, *, silu: bool = True) -> None:
-        self.gain = storage.copy(stock.gamma.flatten().float() * stock.scale)
+        gain = stock.gamma.detach().flatten().float() * stock.scale
+        self.gain = storage.copy(gain)
         self.silu = silu
         # The same by the root of the mean square, where the layer itself takes that of the sum.
-        channels, gain = len(self.gain), stock.gamma.detach().flatten().float() * stock.scale
+        channels = len(gain)
         self.steps = rowwise.Steps(norm="rms", eps=_LEAST_LENGTH**2 / channels, activation="silu" if silu else None)
         self.steps.weight = gain / channels**0.5
         # float16 holds neither a long vector's length nor the least one.
