@@ -121,9 +121,8 @@ def add_branch(result: AttentionOutput, branch: Callable[[slice], Tensor]) -> At
 def _restore(x: Tensor, source: Tensor | None) -> Tensor:
     if source is None:
         return x
-    if source.shape[:2] == (1, 1):
-        return x.index_select(1, source[0, 0])
     batch, rows, heads = x.shape[:3]
+    # Along the first axis even where all heads have one order: on a CPU, torch gives any other axis one thread.
     item, head = torch.arange(batch, device=x.device)[:, None, None], torch.arange(heads, device=x.device)
     flat = (item * rows + source.mT) * heads + head
     return x.flatten(0, 2).index_select(0, flat.flatten()).view(*flat.shape, *x.shape[3:])
