@@ -87,7 +87,7 @@ def test_fused_blocks(case, monkeypatch):
             stock_calls.clear()
 
     with case.open() as generator:
-        generator.generate(num_inference_steps=2, on_progress=forget_the_planning)
+        generator.generate(on_progress=forget_the_planning)
     assert lists
     assert (not stock_calls) == (Has.FUSED_BLOCKS in case.row.has)
 

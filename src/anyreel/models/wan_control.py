@@ -77,6 +77,7 @@ class WanVace(_FollowsAClip):
     tensor_names: ClassVar = {denoiser: NAMES}
     layers = ("vace_blocks", "blocks")
     forwards: ClassVar = {"WanTransformerBlock": block, "WanVACETransformerBlock": vace_block}
+    changing = ("encoder_hidden_states",)  # `prepare` cuts its padding off anew at each pass.
     split = replace(
         Wan.split,
         first_block="vace_blocks.0",

@@ -181,7 +181,7 @@ class Sampling:
                 "The first step after resuming gave NaN: this pipeline keeps something from step to step that cannot "
                 "be saved, or the run was about to overflow. Leave --resume out to start again."
             )
-        check_finite(latents, f"the latents after step {self._loop.step + 1} of {self._loop.steps}")
+        check_finite(latents, f"the latents after step {self._steps_before + 1} of {self._total_steps}")
 
     def end_step(self) -> None:
         """Check, save and report the last step. Only the pipeline's next call shows that all schedulers took it."""
@@ -229,10 +229,14 @@ class Sampling:
 
     def _advance(self, share: float, *, sync: bool) -> None:
         """`share` is of the step in progress."""
-        left = self._loop.steps - self._loop.step + sum(steps for steps, _ in self._planned[self._loop.loop + 1 :])
-        total = self._steps_before + left + (self._calls - self._call - 1) * (self._steps_in_call + left)
         preview, self._preview = self._preview, None
-        self._monitor.advance("denoise", self._steps_before + share, total, preview, sync=sync)
+        self._monitor.advance("denoise", self._steps_before + share, self._total_steps, preview, sync=sync)
+
+    @property
+    def _total_steps(self) -> int:
+        """Of all stages and outputs, as the user sees them counted."""
+        left = self._loop.steps - self._loop.step + sum(steps for steps, _ in self._planned[self._loop.loop + 1 :])
+        return self._steps_before + left + (self._calls - self._call - 1) * (self._steps_in_call + left)
 
 
 class _QueuedScalars(TorchFunctionMode):
