@@ -52,9 +52,9 @@ else()
     set(avx512_vnni ${avx512} -mavx512vnni)
     set(neon_dot -march=armv8.2-a+dotprod)
 endif()
-set(avx2_int8 ${avx2})
+# AVX2's products nearly fill the core's front end, so a loop's place and GCC's copies between registers cost time.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    list(APPEND avx2_int8 -frename-registers)  # or GCC copies sums between registers in the middle of a run
+    list(APPEND avx2 -falign-loops=64 -frename-registers)
 endif()
 
 check_cxx_source_compiles("
@@ -67,7 +67,7 @@ if(ANYREEL_X86)
     add_instruction_set(avx512 immintrin.h "_mm512_storeu_ps(p, _mm512_set1_ps(*p))" ${avx512})
     add_instruction_set(avx512_bf16 immintrin.h
         "*(__m512*)p = _mm512_dpbf16_ps(*(__m512*)p, *(__m512bh*)p, *(__m512bh*)p)" ${avx512_bf16})
-    add_instruction_set(avx2_int8 immintrin.h "*(__m256i*)p = _mm256_abs_epi8(*(__m256i*)p)" ${avx2_int8})
+    add_instruction_set(avx2_int8 immintrin.h "*(__m256i*)p = _mm256_abs_epi8(*(__m256i*)p)" ${avx2})
     add_instruction_set(avx512_vnni immintrin.h
         "*(__m512i*)p = _mm512_dpbusd_epi32(*(__m512i*)p, *(__m512i*)p, *(__m512i*)p)" ${avx512_vnni})
     if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND ANYREEL_WITH_AVX512_BF16 AND ANYREEL_WITH_AVX512_VNNI)
