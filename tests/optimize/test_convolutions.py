@@ -76,6 +76,27 @@ def test_other_convolutions_are_left_alone(options):
     assert not route_convolutions(nn.Conv2d(64, 64, 3, **options))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"dilation": (2, 2), "padding": (2, 2)},
+        {"dilation": 2, "padding": 2},
+        {"stride": (2, 2)},
+        {"padding": (0, 1)},
+        {"padding": (1, 0)},
+        {"padding": (0, 0)},
+        {"padding_mode": "circular", "_reversed_padding_repeated_twice": [1, 1, 0, 0]},
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_a_layer_may_be_changed_after_it_was_routed(any_size, change):
+    ours, x = routed(stock := nn.Conv2d(32, 32, 3, padding=1)), torch.randn(1, 32, 9, 7)
+    for layer in (ours, stock):
+        vars(layer).update(change)
+    torch.testing.assert_close(ours(x), stock(x), rtol=0, atol=1e-4)
+
+
 def test_a_users_own_padding_is_kept():
     layer = nn.Conv2d(64, 64, 3, padding=1)
     layer._conv_forward = (lambda self, x, weight, bias: x.roll(1, 3)).__get__(layer)

@@ -42,20 +42,26 @@ def kernels_used(model: nn.Module) -> list[str]:
 
 
 def _suits(layer: nn.Module) -> bool:
-    if not isinstance(layer, nn.Conv2d | nn.Conv3d) or isinstance(layer.padding, str):
+    if not isinstance(layer, nn.Conv2d | nn.Conv3d) or not _has_plain_geometry(layer):
         return False
     # Recipes for seamless pictures replace this method.
     own, stock = layer._conv_forward, nn.Conv2d if isinstance(layer, nn.Conv2d) else nn.Conv3d
-    (*span, height, width), (*time_padding, rows, columns) = layer.kernel_size, layer.padding
     return (
         (isinstance(own, _Route) or getattr(own, "__func__", None) is stock._conv_forward)
-        and (height, width) == (3, 3)
-        and max(span, default=1) <= len(cpp_abi.WINDOWS)
-        and not any(time_padding)
-        and rows == columns <= 1
-        and {*layer.stride, *layer.dilation, layer.groups} == {1}
         and min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
         and winograd.suits(layer.in_channels, layer.out_channels)
+    )
+
+
+def _has_plain_geometry(layer: Any) -> bool:
+    """Asked again at each call, since recipes for large pictures change a layer's dilation and padding mid-run."""
+    *span, height, width = layer.kernel_size
+    ones, no_time_padding = (1,) * len(layer.kernel_size), (0,) * len(span)
+    return (
+        (height, width) == (3, 3)
+        and max(span, default=1) <= len(cpp_abi.WINDOWS)
+        and layer.padding in ((*no_time_padding, 0, 0), (*no_time_padding, 1, 1))
+        and (layer.stride, layer.dilation, layer.groups) == (ones, ones, 1)
     )
 
 
@@ -67,21 +73,22 @@ class _Route:
         self.used: set[str] = set()
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        layer, kernel = self._layer, _kernel_for(x, weight, bias, self._fewest_pixels)
+        layer = self._layer
+        kernel = _kernel_for(x, weight, bias, self._fewest_pixels) if _has_plain_geometry(layer) else None
         if kernel is None:
             stock: Tensor = type(layer)._conv_forward(layer, x, weight, bias)
             return stock
         self.used.add(kernel)
         pads = layer.padding[-1]
-        if pads and (layer.padding_mode != "zeros" or kernel == _IM2COL):
-            x, pads = (
-                F.pad(x, layer._reversed_padding_repeated_twice, layer.padding_mode.replace("zeros", "constant")),
-                0,
-            )
+        if layer.padding_mode != "zeros":
+            sides = layer._reversed_padding_repeated_twice
+            x, pads = F.pad(x, sides, layer.padding_mode) if any(sides) else x, 0
+        elif pads and kernel == _IM2COL:
+            x, pads = F.pad(x, (1, 1, 1, 1)), 0
         # As torch chooses: channels last if either is.
         layouts = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
-        sides = [side - span + 1 for side, span in zip(x.shape[2:], weight.shape[2:], strict=True)]
-        shape = len(x), len(weight), *sides[:-2], *(side + 2 * pads for side in sides[-2:])
+        inner = [side - span + 1 for side, span in zip(x.shape[2:], weight.shape[2:], strict=True)]
+        shape = len(x), len(weight), *inner[:-2], *(side + 2 * pads for side in inner[-2:])
         result = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=next(iter(layouts), None))
         if kernel == _IM2COL:
             _by_im2col(x, weight, bias, result)
