@@ -64,6 +64,13 @@ def error(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
+@pytest.mark.parametrize("sums", ["narrow", None])
+def test_a_plan_for_vnni_is_refused_where_its_sums_would_overflow(monkeypatch, sums):
+    monkeypatch.setattr(onednn, "int8_sums", lambda _: sums)
+    with pytest.raises(UnsupportedError, match=r"planned for a CPU with VNNI.*oldest CPU"):
+        make(choice.ONEDNN, problem()[1])
+
+
 def simulated(name, capability=None, quantizations=("int8", "int4")):
     return SimpleNamespace(
         name="Simulated",

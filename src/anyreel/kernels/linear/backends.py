@@ -1,10 +1,12 @@
 """The ways to multiply by 8-bit weights. All take the same `Weights`, and differ in speed and rounding alone."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from anyreel.errors import UnsupportedError
 from anyreel.kernels import rowwise
 from anyreel.kernels.linear import cpp, formats, onednn, triton_kernels
 from anyreel.kernels.linear.formats import FNUZ, FP8, INT8, Weights, padded
@@ -26,6 +28,9 @@ class Backend:
     name: str
     #: Whether it adds neighbouring products in 16 bits, and so needs weights that were rounded as `narrow`.
     narrow: bool = False
+    cpu_only: ClassVar[bool] = False
+    #: Whether `pack` makes a copy that takes the place of the values.
+    packs: ClassVar[bool] = False
 
     def takes(self, x: Tensor, weights: Weights) -> bool:
         """Whether it is worth trying. Only an accelerator's back ends are asked."""
@@ -56,6 +61,8 @@ class Dequantize(Backend):
 
 
 class Cpp(Backend):
+    cpu_only = True
+
     def multiply(self, x: Tensor, weights: Weights, activation: Activation) -> Tensor:
         stored = weights.bytes, weights.scale, weights.row_sums, weights.bias
         return activate(cpp.int8_linear(cpp.readable(x), weights.group, *stored).to(x.dtype), activation)
@@ -65,8 +72,15 @@ class Cpp(Backend):
 class Onednn(Backend):
     native_bf16: bool = False
     rounds_in_cpp: bool = False
+    cpu_only = packs = True
 
     def pack(self, weights: Weights) -> onednn.PackedWeight:
+        # A worker is given the back end that suits the machine which planned the run.
+        if not self.narrow and onednn.int8_sums(resolve_device("cpu")) != "wide":
+            raise UnsupportedError(
+                "int8 was planned for a CPU with VNNI, and its sums would overflow on this one. "
+                "Run anyreel on the cluster's oldest CPU, or leave quantize out."
+            )
         return onednn.PackedWeight(weights.bytes, weights.scale)
 
     def multiply(self, x: Tensor, weights: Weights, activation: Activation) -> Tensor:

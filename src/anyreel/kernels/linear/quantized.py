@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from anyreel.errors import UnsupportedError, dtype_name
 from anyreel.kernels.linear import choice, cpp, formats
-from anyreel.kernels.linear.backends import DEQUANTIZE, Backend, Cpp, Onednn
+from anyreel.kernels.linear.backends import DEQUANTIZE, Backend
 from anyreel.kernels.linear.cpp import BLOCK
 from anyreel.kernels.linear.formats import FORMATS, INT8, LEAST_SCALE, Weights, padded, row_slices, whole_blocks
 from anyreel.kernels.linear.layers import Activation, FrozenLinear, activate, linear_of
@@ -71,7 +71,7 @@ class EightBitLinear(QuantizedLinear):
         """The buffers are left to be filled."""
         super().__init__(like, bias)
         self.quantize, self.encoding, self.group = FORMATS[encoding], encoding, group
-        self.backend, self.packs_values = backend, isinstance(backend, Onednn)
+        self.backend, self.packs_values = backend, backend.packs
         outputs = self.out_features
         self.register_buffer("values", like.new_empty((outputs, whole_blocks(self.in_features)), dtype=INT8))
         self.register_buffer("scale_bits", like.new_empty(outputs, dtype=torch.int32))
@@ -136,7 +136,7 @@ class EightBitLinear(QuantizedLinear):
         return self.backend.multiply(x, self.stored, activation)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if isinstance(self.backend, (Cpp, Onednn)) and self.weight.is_cpu and not fn(self.weight).is_cpu:
+        if self.backend.cpu_only and self.weight.is_cpu and not fn(self.weight).is_cpu:
             self.values = self.values if self.packed is None else self.packed.unpack()
             self.backend, self.packs_values, self.packed = choice.Measured(choice.MEASURED), False, None
         super()._apply(fn, recurse)
