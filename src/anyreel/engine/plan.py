@@ -222,7 +222,7 @@ class Planner:
             *(config.tiny_decoder.warnings if config.tiny_decoder else ()),
             *given.cautions(checkpoint.name, checkpoint.revision, device.name),
             *config.speed.attention.cautions(trained and trained[0]),
-            *self._number_warnings(kernel),
+            *self._number_warnings(),
             *slower_linears(model, config, device, measure=measure),
             # A method's sample has all the tokens, which can take longer than a plan should.
             *slower_attention(model, config, device, request, measure=measure and not config.speed.attention.method),
@@ -341,17 +341,14 @@ class Planner:
         work = replace(work, weight_bytes=weight_bytes)
         return plan_layout(work, topology, self.settings.parallel, room=room, ring_obstacle=no_ring)
 
-    def _number_warnings(self, kernel: KernelChoice | None) -> list[str]:
+    def _number_warnings(self) -> list[str]:
         config, device = self.config, self.device
         emulated = {torch.bfloat16: not device.supports.bf16, torch.float16: not device.supports.fp16}
-        warnings = [*config.linears.cautions] + [
+        return [*config.linears.cautions] + [
             f"{device.name} has no {dtype_name(dtype)} arithmetic, so this may be very slow. Leave {name} out."
             for name, dtype in (("dtype", config.dtype), ("vae_dtype", config.vae_dtype))
             if emulated.get(dtype)
         ]
-        if kernel and kernel.variant == "avx2" and config.speed.attention.precision == "int8":
-            warnings.append("Without VNNI, int8 attention may be no faster than exact. Time it both ways.")
-        return warnings
 
 
 def _attention_shape(model: Model, request: Request) -> AttentionShape | None:
