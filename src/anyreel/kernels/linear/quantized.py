@@ -71,7 +71,7 @@ class EightBitLinear(QuantizedLinear):
         """The buffers are left to be filled."""
         super().__init__(like, bias)
         self.quantize, self.encoding, self.group = FORMATS[encoding], encoding, group
-        self.backend, self.packs_values = backend, backend.packs
+        self.backend = backend
         outputs = self.out_features
         self.register_buffer("values", like.new_empty((outputs, whole_blocks(self.in_features)), dtype=INT8))
         self.register_buffer("scale_bits", like.new_empty(outputs, dtype=torch.int32))
@@ -121,6 +121,10 @@ class EightBitLinear(QuantizedLinear):
         return self.backend.describe(self.weight.device, self.in_features, self.out_features, self.encoding)
 
     @property
+    def packs_values(self) -> bool:  # type: ignore[override]
+        return self.backend.packs
+
+    @property
     def stored(self) -> Weights:
         scale, dtype = self.scale_bits.view(torch.float32), self.weight.dtype
         return Weights(self.values, self.encoding, scale, self.bias, self.group, dtype, self.row_sums, self.packed)
@@ -138,7 +142,7 @@ class EightBitLinear(QuantizedLinear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self.backend.cpu_only and self.weight.is_cpu and not fn(self.weight).is_cpu:
             self.values = self.values if self.packed is None else self.packed.unpack()
-            self.backend, self.packs_values, self.packed = choice.Measured(choice.MEASURED), False, None
+            self.backend, self.packed = choice.Measured(choice.MEASURED), None
         super()._apply(fn, recurse)
         return self
 
