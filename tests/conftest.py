@@ -83,6 +83,13 @@ def without_the_developers_settings(monkeypatch):
     monkeypatch.delenv("FASTVIDEO_ATTENTION_BACKEND", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def without_earlier_tests_broken_kernels():
+    from anyreel.kernels import self_check
+
+    self_check.FAULTS.clear()
+
+
 @pytest.fixture(scope="session")
 def wan(tmp_path_factory):
     """The folder of a small Wan checkpoint in which attention, positions and the prompt all matter."""

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import anyreel
 from anyreel.errors import UnsupportedError, warn_once
 from anyreel.kernels import winograd
 from anyreel.kernels.cpp import Core, checked_core, load_library
@@ -123,6 +124,15 @@ def test_a_core_that_computes_wrongly_is_passed_over_aloud(core, monkeypatch, ca
     warn_once.cache_clear()
     assert checked_core(winograd.self_check.__wrapped__) is None
     assert "convolution failed a self-check" in caplog.text
+
+
+def test_every_later_report_says_that_it_was_passed_over(core, monkeypatch, wan):
+    monkeypatch.setattr(winograd, "self_check", lambda _: "it is wrong")
+    request = {"prompt": "a fox", "width": 32, "height": 32, "num_frames": 1, "num_inference_steps": 1}
+    with anyreel.Generator(wan, device="cpu", dtype="float32", vae_dtype="float32") as generator:
+        for report in (generator.generate(**request).report for _ in range(2)):
+            assert report["warnings"] == ["A slower kernel takes the place of the C++ one, because it is wrong."]
+            assert report["outcomes"]["decoder"]["convolution"] == "torch"
 
 
 def test_bfloat16_is_left_to_onednn_on_amx_that_we_may_not_use(core, monkeypatch):

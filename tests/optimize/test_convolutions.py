@@ -14,9 +14,12 @@ import anyreel
 from anyreel.kernels.cpp import load_library
 from anyreel.optimize import convolutions
 from anyreel.optimize.convolutions import kernels_used, route_convolutions
+from anyreel.parallel import ProcessGroup
+from anyreel.vae import decoder_class
+from anyreel.vae.base import DecodePlan, scale_factors
 from tests import small_models
 from tests.parity import assert_parity, relative_error, run_stock
-from tests.vae import other_vaes, small_vaes
+from tests.vae import other_vaes, small_vaes, wan_vaes
 
 REQUEST = {"prompt": "a fox", "width": 32, "height": 32, "num_inference_steps": 2, "guidance_scale": 5.0}
 
@@ -142,6 +145,26 @@ def test_video_decoders_with_padding_of_their_own(any_size, build):
     assert kernels_used(ours) == ["winograd"]
 
 
+@pytest.mark.parametrize(
+    ("build", "frames"),
+    [
+        (lambda: wide("AutoencoderKL", block_out_channels=(32, 32, 64)), 1),
+        (lambda: wide("AutoencoderKLHunyuanVideo15", block_out_channels=(32, 32, 32, 32, 32)), 6),
+    ],
+    ids=["whole", "in chunks"],
+)
+def test_a_decoders_expected_work_is_what_is_left_after_routing(any_size, monkeypatch, build, frames):
+    vae, cpu, how = routed(build()), wan_vaes.CPU, DecodePlan()
+    kind, (time, space) = decoder_class(type(vae).__name__), scale_factors(vae.config)
+    z, size = other_vaes.latents_for(vae, frames, 4, 4), (1 + (frames - 1) * time, 4 * space, 4 * space)
+    counted = wan_vaes.flops_of(lambda: kind(vae, cpu).decode(z, how, ProcessGroup(), wan_vaes.ignore), monkeypatch)
+    wide_cost, narrow_cost = (
+        kind.cost(wan_vaes.component_of(vae), size, cpu, dtype, how, 1) for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert wide_cost.flops == pytest.approx(counted, rel=0.15)
+    assert narrow_cost.winograd_flops == 0 < wide_cost.winograd_flops < wide_cost.flops < narrow_cost.flops / 2
+
+
 def test_a_unet_and_its_vae_in_the_engine_and_in_a_stock_pipeline(tmp_path, monkeypatch):
     monkeypatch.setattr(convolutions, "_FEWEST_PIXELS", 0)  # It depends on the machine's threads.
     parts = small_models.stable_diffusion_pipeline().components
@@ -154,7 +177,7 @@ def test_a_unet_and_its_vae_in_the_engine_and_in_a_stock_pipeline(tmp_path, monk
         result = generator.generate(**REQUEST, seed=1)
     assert_parity(result, latents, frames)
     assert result.report["outcomes"]["convolutions"] == {"unet": ["winograd"], "vae": ["winograd"]}
-    assert result.report["outcomes"]["decoder"]["convolution"] == "winograd"
+    assert "decoder" not in result.report["outcomes"]
 
     replaced = anyreel.accelerate(pipeline)["components"]
     assert all("convolutions" in replaced[name]["replaced"] for name in ("unet", "vae"))

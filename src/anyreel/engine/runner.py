@@ -14,7 +14,7 @@ from anyreel.engine.memory.slowdowns import slower_attention, slower_linears
 from anyreel.engine.memory.speed import WORTH_MEASURING
 from anyreel.engine.plan import Plan
 from anyreel.errors import GenerationError
-from anyreel.kernels import rowwise
+from anyreel.kernels import rowwise, self_check
 from anyreel.kernels.linear.choice import MEASURED
 from anyreel.kernels.timing import Ledger
 from anyreel.media import scratch_file
@@ -79,7 +79,7 @@ class Runner:
             "rowwise": steps,
             "outcomes": made.outcomes,
             "timings": ledger.describe(),
-            "warnings": monitor.warnings,
+            "warnings": monitor.warnings + self_check.FAULTS,
             "seconds": {**monitor.seconds, "total": time.perf_counter() - started},
             "peak_memory_bytes": device.memory().peak,
             "hardware": device.describe() | {"threads": threads},

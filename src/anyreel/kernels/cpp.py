@@ -1,7 +1,6 @@
 """The C++ core: loading it, lending it torch's threads, choosing its instruction set, and its attention kernel."""
 
 import ctypes
-import logging
 import os
 import sys
 from collections.abc import Callable
@@ -14,13 +13,11 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from anyreel import env, kernels
-from anyreel.errors import SettingsError, UnsupportedError, dtype_name, suggest, warn_once
+from anyreel.errors import SettingsError, UnsupportedError, dtype_name, suggest
 from anyreel.kernels import cpp_abi as abi
 from anyreel.kernels.protocol import AttentionInputs, AttentionOutput, Kernel, Needs, Unavailable
 from anyreel.kernels.registry import AttentionProblem
-from anyreel.kernels.self_check import measure_errors
-
-logger = logging.getLogger(__name__)
+from anyreel.kernels.self_check import measure_errors, report_fault
 
 AMX = "amx"
 INSTRUCTION_SETS = (AMX, "avx512_bf16", "avx512", "avx2", "neon")
@@ -238,7 +235,7 @@ def _fastest_isa(library: Library) -> str:
             continue
         if (failure := self_check(library, name)) is None:
             return name
-        logger.warning("The cpp attention kernel will not use %s: %s.", name, failure)
+        report_fault(f"The cpp attention kernel will not use {name}: {failure}.")
         failures.append(failure)
     if failures:
         raise CppUnavailableError("; ".join(failures), "reinstall anyreel with another compiler, named in CXX")
@@ -275,7 +272,7 @@ def checked_core(check: SelfCheck) -> Core | None:
     except CppUnavailableError:  # Attention's choice of kernel reports this.
         return None
     if failure := check(core):
-        warn_once(f"A slower kernel takes the place of the C++ one, because {failure}.")
+        report_fault(f"A slower kernel takes the place of the C++ one, because {failure}.")
         return None
     return core
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from anyreel import platforms
-from anyreel.errors import AnyreelError
+from anyreel.errors import AnyreelError, warn_once
 from anyreel.kernels.protocol import AttentionInputs, AttentionOutput, Kernel, Unavailable
 from anyreel.kernels.registry import AttentionProblem
 from anyreel.kernels.tables import BlockTable
@@ -24,6 +24,15 @@ from anyreel.kernels.tables import BlockTable
 logger = logging.getLogger(__name__)
 
 Run = Callable[[AttentionInputs], AttentionOutput]
+#: What `report_fault` was told. A kernel is checked once in a process, but is missing from all of its later runs.
+FAULTS: list[str] = []
+
+
+def report_fault(message: str) -> None:
+    """Say that a kernel is left out: now, and in every later report."""
+    warn_once(message)
+    if message not in FAULTS:
+        FAULTS.append(message)
 
 
 class Tolerance(NamedTuple):
@@ -254,5 +263,5 @@ class CheckedKernel(Kernel):
                 raise
             logger.debug("The self-check of %s failed", type(self).__name__, exc_info=True)
             fault = str(error) if isinstance(error, SelfCheckError) else f"it raised {type(error).__name__}: {error}"
-        logger.warning("%s failed its self-check on %s: %s", self.package.distribution, problem.device, fault)
+        report_fault(f"{self.package.distribution} failed its self-check on {problem.device}: {fault}")
         return f"it failed its self-check in {problem.dtype} at head size {problem.head_dim}: {fault}"

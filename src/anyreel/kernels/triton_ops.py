@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from anyreel import platforms
-from anyreel.errors import warn_once
 from anyreel.kernels.meta import Target, stands_for
 from anyreel.kernels.protocol import Unavailable
 from anyreel.kernels.self_check import (
@@ -20,6 +19,7 @@ from anyreel.kernels.self_check import (
     PackageRequirement,
     SelfCheckError,
     real_tensors,
+    report_fault,
     unsuitable_hardware,
 )
 
@@ -48,7 +48,7 @@ def triton_unavailable(device: str) -> Unavailable | None:
         shared_memory(torch.device(device).index or 0)
     except Exception as error:  # Triton's first act is to compile its driver's bindings, which fails in many ways
         reason = f"Triton cannot start its driver, because of {type(error).__name__}: {error}"
-        warn_once(f"{reason}. The fused kernels are left out; install a C compiler and Python's headers for them.")
+        report_fault(f"{reason}. The fused kernels are left out; install a C compiler and Python's headers for them.")
         return Unavailable(reason, "install a C compiler and Python's headers")
     return None
 
@@ -101,7 +101,7 @@ class TritonOperator:
                 raise
             logger.debug("The self-check of %s failed", self.name, exc_info=True)
             fault = str(error) if isinstance(error, SelfCheckError) else f"it raised {type(error).__name__}: {error}"
-        warn_once(f"The Triton kernel {self.name} is left out on {device}, where it failed its self-check: {fault}.")
+        report_fault(f"The Triton kernel {self.name} is left out on {device}, where it failed its self-check: {fault}.")
         return f"it failed its self-check: {fault}"
 
 

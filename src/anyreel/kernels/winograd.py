@@ -12,11 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyreel.errors import warn_once
 from anyreel.kernels import cpp_abi as abi
 from anyreel.kernels import samples, timing
 from anyreel.kernels.cpp import AMX, Core, checked_core, define_operator, is_abstract, why_no_amx
-from anyreel.kernels.self_check import real_tensors
+from anyreel.kernels.self_check import real_tensors, report_fault
 from anyreel.platforms import cpu_info, resolve_device
 
 TILE = 4
@@ -45,7 +44,7 @@ def _faster_than_onednn(core: Core) -> Core | None:
     if why_no_amx(core.library):
         return None
     if failure := self_check(core):
-        warn_once(f"oneDNN takes the place of the C++ kernel, because {failure}.")
+        report_fault(f"oneDNN takes the place of the C++ kernel, because {failure}.")
         return None
     subject, threads = "the VAE's 3×3 convolutions in bfloat16", min(torch.get_num_threads(), _MOST_THREADS)
 

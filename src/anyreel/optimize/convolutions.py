@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from anyreel.kernels import cpp_abi, rowwise, winograd
 from anyreel.kernels.cpp import Core
 from anyreel.kernels.linear import cpp as linear
-from anyreel.platforms import cpu_info
+from anyreel.platforms import Device, cpu_info
 
 # The kernel mixes the weights at each call, and each thread then reads all of those. So many pixels for each thread
 # repay that, and so many make it negligible.
@@ -24,12 +24,20 @@ _WINOGRAD, _IM2COL = "winograd", "im2col"
 
 def route_convolutions(model: nn.Module) -> bool:
     """Whether any layer suits. Layers keep their class and parameters, and may still be moved or cast."""
-    layers = list(filter(_suits, model.modules()))
+    layers = list(filter(suits, model.modules()))
     # By the machine's threads and not this run's, so that it gives the same bits with any number.
     fewest_pixels = _FEWEST_PIXELS * max(cpu_info().threads, 2)
     for layer in layers:
         layer._conv_forward = _Route(layer, fewest_pixels)  # type: ignore[assignment]
     return bool(layers)
+
+
+def work_when_routed(flops: float, suited: float, device: Device, dtype: torch.dtype) -> tuple[float, float]:
+    """What is left of `flops` on large frames, if so many are in layers that suit; and the Winograd kernel's part."""
+    if device.torch_device.type != "cpu" or dtype != torch.float32 or winograd.core_for(dtype) is None:
+        return flops, 0
+    by_winograd = suited * winograd.SHARE_OF_PRODUCTS
+    return flops - suited + by_winograd, by_winograd
 
 
 def kernels_used(model: nn.Module) -> list[str]:
@@ -41,7 +49,7 @@ def kernels_used(model: nn.Module) -> list[str]:
     return sorted(used)
 
 
-def _suits(layer: nn.Module) -> bool:
+def suits(layer: nn.Module) -> bool:
     if not isinstance(layer, nn.Conv2d | nn.Conv3d) or not _has_plain_geometry(layer):
         return False
     # Recipes for seamless pictures replace this method.

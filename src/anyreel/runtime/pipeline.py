@@ -224,8 +224,7 @@ class Runtime:
         if routed := self._convolutions():
             outcomes["convolutions"] = routed
         if decoding.kernels:
-            own = None if self.config.tiny_decoder else routed.get(self.components.vae or "")
-            outcomes["decoder"] = decoding.kernels | ({"convolution": " and ".join(own)} if own else {})
+            outcomes["decoder"] = decoding.kernels
         if decoding.uses_tf32:
             outcomes["decoder_tf32"] = True
         if self.components.unpinned:

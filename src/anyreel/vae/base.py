@@ -15,6 +15,7 @@ from anyreel.checkpoints import Component
 from anyreel.errors import SettingsError
 from anyreel.kernels.numerics import without_autocast
 from anyreel.media.store import IN_MEMORY_BYTES
+from anyreel.optimize.convolutions import work_when_routed
 from anyreel.parallel.group import ProcessGroup
 from anyreel.platforms import Device
 from anyreel.vae.probing import probe_vae
@@ -127,8 +128,8 @@ class Decoder(_Half):
 
     @property
     def kernels(self) -> dict[str, str]:
-        """For the report."""
-        return {"convolution": "torch", "norm": "torch"}
+        """For the report, where the layers are our own."""
+        return {}
 
     @classmethod
     def options(cls, component: Component, size: Size, ranks: int) -> list[DecodePlan]:
@@ -317,5 +318,6 @@ def _stock_cost(
     if method == "decode":
         tensors += PICTURE_COPIES * 3 * size[1] * size[2] * torch.float32.itemsize
     flops = covered * (rates.products + rates.attention * at_once)
-    cost = Cost.on(device, component.parameter_count * dtype.itemsize, tensors, flops, packed=rates.packed)
+    work = work_when_routed(flops, covered * rates.products * rates.suited, device, dtype)
+    cost = Cost.on(device, component.parameter_count * dtype.itemsize, tensors, *work, packed=rates.packed)
     return replace(cost, is_rough=rates.is_rough)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 
 from anyreel.checkpoints import Component
 from anyreel.kernels.numerics import widened
+from anyreel.optimize.convolutions import work_when_routed
 from anyreel.parallel.group import ProcessGroup
 from anyreel.platforms import Device
 from anyreel.vae.base import (
@@ -59,9 +60,11 @@ class ChunkedDecoder(StreamingDecoder):
         if rates.own_tile and tiles > 1:
             tensors += rates.pictures * (tiles * at_once + _STITCHED_COPIES * math.prod(sides))
         attention = rates.attention + rates.attention_growth * (chunks - 1) / 2
-        flops = tiles * at_once * chunks * (rates.products + attention * at_once)
+        pixels = tiles * at_once * chunks
+        flops = pixels * (rates.products + attention * at_once)
+        work = work_when_routed(flops, pixels * rates.products * rates.suited, device, dtype)
         scratch = _scratch(size[0], sides, factors[1], how)
-        return Cost.on(device, rates.weights, tensors, flops, scratch=scratch, packed=rates.packed)
+        return Cost.on(device, rates.weights, tensors, *work, scratch=scratch, packed=rates.packed)
 
     def frames(
         self, z: Tensor, how: DecodePlan, group: ProcessGroup, on_progress: OnProgress, *args: Any, **kwargs: Any

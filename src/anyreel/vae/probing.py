@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from anyreel.checkpoints import Component
+from anyreel.optimize import convolutions
 from anyreel.optimize.measure import Measurement, Meter, measure, remembered
 from anyreel.vae.strips import FAR, Layer, Span, Strip, TensorFormat, through
 
@@ -41,6 +42,7 @@ class Rates:
     attention: float  # its flops, for each pair of such pixels
     own_tile: int | None = None  # the side of the tiles in which it works unasked
     packed: int = 0  # bytes, whatever the size: see `_packed`
+    suited: float = 0  # the share of the products that is in layers which `convolutions.suits`
     is_rough: bool = False
 
 
@@ -79,6 +81,7 @@ class ChunkRates:
     attention_growth: float
     own_tile: int | None
     packed: int
+    suited: float
 
 
 def probe_chunks(
@@ -88,7 +91,7 @@ def probe_chunks(
 
     def probe() -> ChunkRates:
         vae, pixels = _on_meta(component, dtype), _SIDE**2
-        own_tile, marks, sizes = _prepare(vae, factors[1]), [], []
+        own_tile, suited, marks, sizes = _prepare(vae, factors[1]), _count_suited(vae), [], []
         vae.decoder.register_forward_hook(lambda _, given, result: sizes.append(result.nbytes))
         z = torch.empty(1, vae.config.latent_channels, _ENDLESS, _SIDE, _SIDE, dtype=dtype, device="meta")
         timestep = [z.new_empty(1)] if vae.config.get("timestep_conditioning") else []
@@ -109,6 +112,7 @@ def probe_chunks(
             attention_growth=(third.attention - 2 * second.attention + first.attention) / pixels**2,
             own_tile=own_tile,
             packed=_packed(vae.decoder),
+            suited=sum(suited) / (fourth.linear + fourth.convolution),
         )
 
     key = "vae chunks", component.class_name, json.dumps(component.config, sort_keys=True), dtype
@@ -151,9 +155,17 @@ def _prepare(vae: Any, space: int) -> int | None:
     return own_tile
 
 
+def _count_suited(vae: nn.Module) -> list[int]:
+    """A list that gains the flops of each call of a layer which the Winograd kernel suits."""
+    flops: list[int] = []
+    for layer in filter(convolutions.suits, vae.modules()):
+        layer.register_forward_hook(lambda own, _, output: flops.append(2 * output.numel() * own.weight[0].numel()))
+    return flops
+
+
 def _measured(vae: Any, method: str, frames: int, pictures: int, factors: tuple[int, int], dtype: torch.dtype) -> Rates:
     (time, space), config = factors, vae.config
-    own_tile = _prepare(vae, space)
+    own_tile, suited = _prepare(vae, space), _count_suited(vae)
     if method == "decode":
         channels = config.get("vq_embed_dim") or config.get("latent_channels") or config["z_dim"]
         length, side = frames, _SIDE
@@ -167,7 +179,8 @@ def _measured(vae: Any, method: str, frames: int, pictures: int, factors: tuple[
     extra = {name: value for name, value in extra.items() if name in inspect.signature(call).parameters}
     work, pixels = measure(lambda: call(given, **extra)), _SIDE**2
     products, packed = work.linear + work.convolution, _packed(getattr(vae, f"{method}r", vae))
-    return Rates(work.peak / pixels, products / pixels, work.attention / pixels**2, own_tile, packed)
+    share = sum(suited) / products
+    return Rates(work.peak / pixels, products / pixels, work.attention / pixels**2, own_tile, packed, share)
 
 
 def _packed(model: nn.Module) -> int:
