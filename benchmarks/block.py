@@ -103,6 +103,7 @@ def _ours(name: str, model: WanTransformer3DModel, grid: Sequence[int], inputs: 
     speed = SpeedOptions(attention, quantize, compile=name == "compiled")
     hook = install(model, "transformer", speed, device, LoopState())
     assert hook.is_fused
+    hook.layers += 1  # As in any block but the last, the memory of its activations is kept for the next.
 
     def run(grid: Sequence[int], inputs: Inputs) -> torch.Tensor:
         hook.context.tokens = hook.model.layout(tuple(grid), math.prod(grid), TEXT_TOKENS)

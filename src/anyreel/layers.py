@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from anyreel import attention, parallel
 from anyreel.attention import AttentionContext
-from anyreel.kernels import rowwise
+from anyreel.kernels import pool, rowwise
 from anyreel.kernels.linear.layers import activated
 from anyreel.kernels.rowwise_steps import Activation, FusedOps, Rotary
 from anyreel.optimize.compiling import CustomOpCall
@@ -368,7 +368,12 @@ def run_streams(attend: Attend, *streams: Stream, mask: Tensor | None = None) ->
 
 
 def concatenate(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), 1)
+    first, *rest = parts
+    if not rest:
+        return first
+    shape = first.shape[0], sum(part.shape[1] for part in parts), *first.shape[2:]
+    out = pool.borrow(first, shape) if all(part.dtype == first.dtype for part in rest) else None
+    return torch.cat(tuple(parts), 1, out=out)
 
 
 def modulated_qkv(

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from anyreel.attention.blocks import Blocks, SequenceLayout, Tiling, block_means, slices
 from anyreel.attention.context import AttentionContext
 from anyreel.errors import SettingsError
+from anyreel.kernels import pool
 from anyreel.kernels.dispatch import run_kernel
 from anyreel.kernels.protocol import AttentionOutput
 from anyreel.kernels.tables import BlockTable, Bounds
@@ -125,4 +126,5 @@ def _restore(x: Tensor, source: Tensor | None) -> Tensor:
     # Along the first axis even where all heads have one order: on a CPU, torch gives any other axis one thread.
     item, head = torch.arange(batch, device=x.device)[:, None, None], torch.arange(heads, device=x.device)
     flat = (item * rows + source.mT) * heads + head
-    return x.flatten(0, 2).index_select(0, flat.flatten()).view(*flat.shape, *x.shape[3:])
+    out = pool.borrow(x, (flat.numel(), *x.shape[3:]))
+    return torch.index_select(x.flatten(0, 2), 0, flat.flatten(), out=out).view(*flat.shape, *x.shape[3:])

@@ -15,6 +15,7 @@ from torch._subclasses import FakeTensor
 from anyreel import env, kernels
 from anyreel.errors import SettingsError, UnsupportedError, dtype_name, suggest
 from anyreel.kernels import cpp_abi as abi
+from anyreel.kernels import pool
 from anyreel.kernels.protocol import AttentionInputs, AttentionOutput, Kernel, Needs, Unavailable
 from anyreel.kernels.registry import AttentionProblem
 from anyreel.kernels.self_check import measure_errors, report_fault
@@ -83,7 +84,7 @@ class Library:
         q, k, v, _, key_bias, table, _, return_lse = inputs
         batch, queries, heads, head_dim = q.shape
         rows = queries if table is None else table.output_rows(queries)
-        out = q.new_empty(batch, rows, heads, head_dim)
+        out = pool.empty(q, batch, rows, heads, head_dim)
         lse = q.new_empty(batch, rows, heads, dtype=torch.float32) if return_lse else None
         # `inputs` keeps any copy alive during the call. A lazily negated view's memory holds the wrong sign.
         key_bias = None if key_bias is None else key_bias.resolve_neg().contiguous()
@@ -313,6 +314,7 @@ class CppKernel(Kernel):
         precisions=abi.PRECISIONS,
         features=("table", "key_bias", "lse"),
     )
+    uses_pool = True
 
     def isa(self) -> str:
         return choose_isa(load_library())

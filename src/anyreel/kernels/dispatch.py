@@ -15,7 +15,7 @@ from torch import Tensor
 
 from anyreel import platforms
 from anyreel.errors import SettingsError, UnsupportedError, dtype_name
-from anyreel.kernels import samples, timing
+from anyreel.kernels import pool, samples, timing
 from anyreel.kernels.protocol import AttentionInputs, AttentionOutput, Kernel, Unavailable
 from anyreel.kernels.registry import BLOCKS, KERNELS, AttentionProblem, KernelChoice, check_kernel, check_precision
 from anyreel.kernels.self_check import SelfCheckError, measure_errors, tolerance
@@ -62,7 +62,9 @@ def run_kernel(
         return q.new_zeros(batch, rows, heads, head_dim) + nothing, lse
 
     inputs = AttentionInputs(q, k, v, scale, key_bias, table, problem.precision, return_lse)
-    result = load_kernel(choice.name).run(inputs)
+    if not (chosen := load_kernel(choice.name)).uses_pool:
+        pool.make_room(q)
+    result = chosen.run(inputs)
     if recordings := _RECORDINGS.get():
         pairs = None if table is None else table.pairs(batch, heads)
         for usage in recordings:

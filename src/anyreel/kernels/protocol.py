@@ -78,6 +78,7 @@ class Kernel(ABC):
     # The query-key pairs in a head from which `auto` times it. Below these, a call takes no longer than its launch.
     timed_from: float = 1 << 19
     test_tokens = 150  # of the self-check's problem
+    uses_pool = False  # whether its result is from `pool.empty`
 
     def unavailable(self, device: str) -> Unavailable | None:
         """What is missing from this installation or device. Asked only of device types in `needs`."""

@@ -3,11 +3,19 @@
 import math
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from anyreel.checkpoints.naming import TensorNames
-from anyreel.layers import Attend, Grid, run_streams, single_stream, text_stream, video_stream, within_float16
+from anyreel.layers import (
+    Attend,
+    Grid,
+    concatenate,
+    run_streams,
+    single_stream,
+    text_stream,
+    video_stream,
+    within_float16,
+)
 from anyreel.models.base import BOTH_QKV, BOTH_STREAMS, PICTURES, Config, Model, grid_of_picture, unpack_tokens
 from anyreel.parallel.points import Arguments, SplitPoints
 from anyreel.settings import Request
@@ -63,7 +71,7 @@ def block(
     image, text, length = hidden_states, encoder_hidden_states, encoder_hidden_states.shape[1]
     cos, sin = (table[None].to(image.device) for table in image_rotary_emb)
     if hasattr(b, "proj_mlp"):
-        both = within_float16(*run_streams(attend, single_stream(b, torch.cat((text, image), 1), temb, cos, sin)))
+        both = within_float16(*run_streams(attend, single_stream(b, concatenate((text, image)), temb, cos, sin)))
         return both[:, :length], both[:, length:]
     text, image = run_streams(
         attend,

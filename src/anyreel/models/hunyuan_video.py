@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -98,7 +97,7 @@ def single_block(
 ) -> Any:
     if image_rotary_emb is None:
         return NotImplemented
-    x, length = torch.cat((hidden_states, encoder_hidden_states), 1), encoder_hidden_states.shape[1]
+    x, length = concatenate((hidden_states, encoder_hidden_states)), encoder_hidden_states.shape[1]
     cos, sin = (table[None].to(temb.device) for table in image_rotary_emb)
     cos, sin = F.pad(cos, (0, 0, 0, length), value=1.0), F.pad(sin, (0, 0, 0, length))  # The text is not turned.
     streams = [

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyreel.kernels import pool
 from anyreel.kernels.meta import counts_as_cpu
 from anyreel.kernels.rowwise import runs_in_triton
 
@@ -39,6 +40,10 @@ def chunked_activations(enabled: bool) -> Iterator[None]:
         _setting.chunked = before
 
 
+def is_memory_short() -> bool:
+    return _setting.chunked
+
+
 def row_limit(*, eager_cpu: bool, fewer: bool) -> int:
     """The most tokens that `chunked` takes at a time, where it cuts them at all."""
     if fewer:
@@ -67,7 +72,7 @@ def chunked(function: Callable[..., tuple[Tensor, ...]], *inputs: Any, inplace: 
         parts = function(*(_rows_of(x, rows) for x in inputs))
         if not outputs:
             reused = inputs[:1] if inplace and _can_hold(inputs[0], parts[0]) else ()
-            fresh = (part.new_empty(part.shape[0], tokens, *part.shape[2:]) for part in parts[len(reused) :])
+            fresh = (pool.empty(part, part.shape[0], tokens, *part.shape[2:]) for part in parts[len(reused) :])
             outputs = (*reused, *fresh)
         for output, part in zip(outputs, parts, strict=True):
             output[:, rows] = part

@@ -15,12 +15,14 @@ from torch.utils.weak import WeakIdRef
 
 from anyreel.attention import AttentionContext
 from anyreel.errors import UnsupportedError, warn_once
+from anyreel.kernels.pool import Pool
 from anyreel.layers import LAST_STEP, UNTOUCHED, Attend, ForwardContext, TokenLayout
 from anyreel.models import model_class
 from anyreel.models.base import Model
 from anyreel.optimize.compiling import compile_blocks
 from anyreel.optimize.hooks import Hook, ensure_hook, has_no_hooks
 from anyreel.optimize.options import AttentionOptions, SpeedOptions
+from anyreel.optimize.rows import is_memory_short
 from anyreel.optimize.step_cache import cached_pass
 from anyreel.parallel.points import Arguments, named_arguments, split_tokens, with_arguments
 from anyreel.platforms import Device
@@ -130,7 +132,7 @@ class DenoiserHook(Hook):
 
     def __init__(self) -> None:
         super().__init__()
-        self.context, self.told = ForwardContext(), StateManager(BaseState)
+        self.context, self.told, self.pool = ForwardContext(), StateManager(BaseState), Pool()
 
     @property
     def is_fused(self) -> bool:
@@ -192,6 +194,7 @@ class DenoiserHook(Hook):
         with ExitStack() as stack:
             # Or the blocks would keep the loop's state alive after it has ended.
             stack.callback(vars(self.context).update, memo={}, position=AttentionContext(layers=self.layers))
+            stack.callback(self.pool.clear)
             if self.blocks:
                 call = self._read(module, call)
                 if self.model.split is not None and self.context.tokens is not None:
@@ -280,11 +283,20 @@ class _BlockHook(Hook):
         self.forward = model.forwards.get(type(block).__name__) if is_stock else None
 
     def around(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        output = NotImplemented if self.forward is None else self.forward(module, self.attend, *args, **kwargs)
-        if output is not NotImplemented:
-            return output
+        if self.forward is not None:
+            run = partial(self.forward, module, self.attend, *args, **kwargs)
+            output = run() if torch.compiler.is_compiling() or is_memory_short() else self._pooled(run)
+            if output is not NotImplemented:
+                return output
         with SdpaRedirect(self.attend.context, self.parent.warn, self.attend):
             return self.inner(*args, **kwargs)
+
+    def _pooled(self, run: Callable[[], Any]) -> Any:
+        with self.parent.pool.lending():
+            output = run()
+        if self.attend.layer == self.parent.layers - 1:  # The model's head needs the room.
+            self.parent.pool.clear()
+        return output
 
 
 def _is_stock(part: nn.Module, model: type[Model]) -> bool:

@@ -35,6 +35,7 @@ _CACHED_RESULTS = 32
 _SAMPLER_LATENTS, _STEP_CACHE_LATENTS = 14, 22
 # What attention holds besides its result, in tensors the size of the queries.
 _FOR_ULYSSES, _FOR_RING = 5, 9
+_FOR_POOL = 1  # Likewise, what a CPU's idle buffers add to a block's peak.
 # Tensors of [tokens, width] that are alive at once in a typical block, for a model that cannot be measured.
 _ROUGHLY_IN_BLOCK = 18
 # glibc keeps freed blocks of under 32 MB in its heap, where they add a share to the working memory, up to a limit.
@@ -226,8 +227,9 @@ class Footprint:
 
     def _denoise(self, component: Component, chunked: bool) -> Stage:
         request, layout = self._request, self.spec.layout
+        temporaries = self._for_attention + (_FOR_POOL if self._on_cpu and self.chunks and not chunked else 0)
         measured = self._prober.denoiser(
-            component, request, chunked=chunked, ranks=layout.sequence, attention_temporaries=self._for_attention
+            component, request, chunked=chunked, ranks=layout.sequence, attention_temporaries=temporaries
         )
         steps = request.num_outputs * sum(map(math.prod, self.model.loops(request))) / len(self._denoisers)
         passes = steps * layout.passes(self.model.parallel_branches(request))
