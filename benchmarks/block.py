@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from anyreel.attention import VSA
 from anyreel.errors import UnsupportedError
 from anyreel.kernels import select_kernel
 from anyreel.kernels.linear.build import plan_linears
+from anyreel.kernels.pool import Pool
 from anyreel.optimize.compiling import compile_failure
 from anyreel.optimize.linears import describe_linears, linear_groups, replace_group
 from anyreel.optimize.options import AttentionOptions, SpeedOptions
@@ -104,10 +106,12 @@ def _ours(name: str, model: WanTransformer3DModel, grid: Sequence[int], inputs: 
     hook = install(model, "transformer", speed, device, LoopState())
     assert hook.is_fused
     hook.layers += 1  # As in any block but the last, the memory of its activations is kept for the next.
+    pool = Pool()
 
     def run(grid: Sequence[int], inputs: Inputs) -> torch.Tensor:
         hook.context.tokens = hook.model.layout(tuple(grid), math.prod(grid), TEXT_TOKENS)
-        output = _Block(model)(*inputs)
+        with nullcontext() if speed.compile else pool.lending():
+            output = _Block(model)(*inputs)
         if failure := compile_failure(model):
             raise UnsupportedError(f"The block did not compile: {failure}")
         return output

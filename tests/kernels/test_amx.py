@@ -14,6 +14,7 @@ from anyreel.kernels import AttentionProblem, amx, cpp, expected_kernel, recordi
 from anyreel.kernels.cpp import Core, load_library
 from anyreel.kernels.dispatch import forget_choices, self_test
 from anyreel.kernels.sdpa import SdpaKernel
+from anyreel.kernels.self_check import FAULTS
 from anyreel.parallel import ProcessGroup
 from anyreel.vae.base import DecodePlan
 from anyreel.vae.convolutions import WinogradSum, WinogradUpsampling
@@ -220,7 +221,8 @@ def test_refused_missing_or_wrong_it_is_not_used_and_naming_it_says_why(chip, mo
     warn_once.cache_clear()
     assert [select_kernel(WAN._replace(table=table)).name for table in (False, True)] == ["sdpa", "cpp"]
     assert winograd.core_for(torch.bfloat16) is None
-    assert ("amx convolution failed a self-check" in caplog.text) == bool(chip.error)
+    for fault in ("amx convolution failed a self-check", "amx code failed a self-check"):
+        assert (fault in caplog.text) == any(fault in each for each in FAULTS) == bool(chip.error)
     with pytest.raises(UnsupportedError, match=reason):
         select_kernel(WAN, "amx")
     monkeypatch.setenv("ANYREEL_CPU_ISA", "amx")

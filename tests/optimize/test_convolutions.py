@@ -163,6 +163,8 @@ def test_a_decoders_expected_work_is_what_is_left_after_routing(any_size, monkey
     )
     assert wide_cost.flops == pytest.approx(counted, rel=0.15)
     assert narrow_cost.winograd_flops == 0 < wide_cost.winograd_flops < wide_cost.flops < narrow_cost.flops / 2
+    monkeypatch.setattr(convolutions, "_FEWEST_PIXELS", size[1] * size[2])  # as with many threads
+    assert kind.cost(wan_vaes.component_of(vae), size, cpu, torch.float32, how, 1).winograd_flops == 0
 
 
 def test_a_unet_and_its_vae_in_the_engine_and_in_a_stock_pipeline(tmp_path, monkeypatch):

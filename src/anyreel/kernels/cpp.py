@@ -236,7 +236,6 @@ def _fastest_isa(library: Library) -> str:
             continue
         if (failure := self_check(library, name)) is None:
             return name
-        report_fault(f"The cpp attention kernel will not use {name}: {failure}.")
         failures.append(failure)
     if failures:
         raise CppUnavailableError("; ".join(failures), "reinstall anyreel with another compiler, named in CXX")
@@ -252,7 +251,9 @@ def self_check(library: Library, isa: str, precision: str = "native") -> str | N
         error = measure_errors(lambda inputs: library.attention(isa, inputs), problem, scale=1 / 8).largest
         if not error <= limit:
             code = isa if precision == "native" else f"{isa} {precision}"
-            return f"its {code} code failed a self-check, with an error of {error:.1e} in {dtype}"
+            failure = f"its {code} code failed a self-check, with an error of {error:.1e} in {dtype}"
+            report_fault(f"The cpp attention kernel will not use {code}: {failure}.")
+            return failure
     return None
 
 

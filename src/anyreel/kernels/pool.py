@@ -1,6 +1,7 @@
 """Reuses the memory of a CPU's large activations from block to block, as an accelerator's caching allocator does.
 
-glibc gives large blocks back to the system at once, and faulting in new pages takes ten times as long as filling them.
+glibc gives large blocks back to the system at once, and faulting in new pages takes several times as long as filling
+them. The pool has a buffer only for what was alive at once, but code that allocates without it adds to that.
 """
 
 import math
@@ -12,19 +13,17 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from anyreel.kernels.meta import is_traced
+
 _SMALLEST_BYTES = 32 << 20  # Below this, glibc reuses memory itself.
 _MOST_WASTE = 1.25  # One buffer serves a picture's tokens, with or without the text's.
 
 
 class Pool:
-    """A buffer is idle once every tensor on it has died. Idle ones are freed before a new one is made."""
+    """For one thread. A buffer is idle once every tensor on it has died. Idle ones are freed before another is made."""
 
     def __init__(self) -> None:
-        self._buffers: list[tuple[Tensor, weakref.ref[object]]] = []
-
-    def clear(self) -> None:
-        """Frees the idle buffers. The others go with their last tensor."""
-        self._buffers.clear()
+        self.buffers: list[tuple[Tensor, weakref.ref[object]]] = []
 
     @contextmanager
     def lending(self) -> Iterator[None]:
@@ -36,17 +35,17 @@ class Pool:
             _current.pool = before
 
     def free_idle(self) -> None:
-        self._buffers = [(buffer, lease) for buffer, lease in self._buffers if lease() is not None]
+        self.buffers = [(buffer, lease) for buffer, lease in self.buffers if lease() is not None]
 
     def lend(self, size: int) -> Tensor:
-        idle = {index: len(buffer) for index, (buffer, lease) in enumerate(self._buffers) if lease() is None}
+        idle = {index: len(buffer) for index, (buffer, lease) in enumerate(self.buffers) if lease() is None}
         if fitting := [index for index, length in idle.items() if size <= length <= size * _MOST_WASTE]:
-            buffer, _ = self._buffers.pop(fitting[0])
+            buffer, _ = self.buffers.pop(fitting[0])
         else:
             self.free_idle()
             buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
         lease = buffer.numpy()[:size]  # It lives as long as the storage that is made of it, with all its views.
-        self._buffers.append((buffer, weakref.ref(lease)))
+        self.buffers.append((buffer, weakref.ref(lease)))
         return torch.from_numpy(lease)
 
 
@@ -58,7 +57,7 @@ _current = _Current()
 
 
 def _pool_for(like: Tensor, shape: Sequence[int]) -> Pool | None:
-    if torch.compiler.is_compiling() or _current.pool is None or torch.is_grad_enabled():
+    if is_traced() or _current.pool is None or torch.is_grad_enabled():
         return None
     is_large = math.prod(shape) * like.element_size() >= _SMALLEST_BYTES
     return _current.pool if like.is_cpu and type(like) is Tensor and is_large else None
@@ -80,3 +79,9 @@ def make_room(like: Tensor) -> None:
     """Call before code that makes such a tensor without the pool, so that idle buffers do not add to the peak."""
     if (pool := _pool_for(like, like.shape)) is not None:
         pool.free_idle()
+
+
+def clear() -> None:
+    """Frees the idle buffers now, and the others with their last tensor."""
+    if not is_traced() and _current.pool is not None:
+        _current.pool.buffers.clear()

@@ -15,12 +15,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from anyreel.kernels import cpp_abi as abi
 from anyreel.kernels import rowwise_triton as gpu
 from anyreel.kernels.cpp import Core, checked_core, define_operator, is_abstract
-from anyreel.kernels.meta import counts_as_cpu
+from anyreel.kernels.meta import counts_as_cpu, is_traced
 from anyreel.kernels.rowwise_steps import MODULATIONS, Rotary, in_torch, rotate
 from anyreel.kernels.rowwise_steps import FusedOps as FusedOps
 from anyreel.kernels.self_check import real_tensors
@@ -152,7 +151,7 @@ def core_for(x: Tensor, steps: FusedOps) -> Core | None:
 
 def are_plain(x: Tensor, others: Iterable[Tensor], dtypes: tuple[torch.dtype, ...]) -> bool:
     """Whether a kernel may take these tensors' memory as it is, with no compiler or gradient to tell."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing() or x.numel() == 0 or forward_ad._current_level >= 0:
+    if is_traced() or x.numel() == 0:
         return False
     abstract, device = is_abstract(x), x.device
     for each in (x, *others):

@@ -90,7 +90,7 @@ def _prefix_block(b: Any, attend: Attend, prefix: Prefix, mask: Tensor | None) -
     attended = layers.concatenate(parts)
     del parts
     prefix.states = _finish(b, prefix.states, attended, prefix.modulation)
-    return k.contiguous(), v.contiguous()  # As views, they would keep the queries alive.
+    return k.clone(), v.clone()  # The cache would otherwise keep the queries alive, or a larger buffer of the pool.
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

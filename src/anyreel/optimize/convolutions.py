@@ -1,5 +1,6 @@
 """Sends any model's 3×3 convolutions on a CPU, in float32, to the C++ core: large frames to its Winograd kernel."""
 
+import math
 from collections import deque
 from itertools import product
 from typing import Any
@@ -25,19 +26,20 @@ _WINOGRAD, _IM2COL = "winograd", "im2col"
 def route_convolutions(model: nn.Module) -> bool:
     """Whether any layer suits. Layers keep their class and parameters, and may still be moved or cast."""
     layers = list(filter(suits, model.modules()))
-    # By the machine's threads and not this run's, so that it gives the same bits with any number.
-    fewest_pixels = _FEWEST_PIXELS * max(cpu_info().threads, 2)
     for layer in layers:
-        layer._conv_forward = _Route(layer, fewest_pixels)  # type: ignore[assignment]
+        layer._conv_forward = _Route(layer, _fewest_pixels())  # type: ignore[assignment]
     return bool(layers)
 
 
-def work_when_routed(flops: float, suited: float, device: Device, dtype: torch.dtype) -> tuple[float, float]:
-    """What is left of `flops` on large frames, if so many are in layers that suit; and the Winograd kernel's part."""
-    if device.torch_device.type != "cpu" or dtype != torch.float32 or winograd.core_for(dtype) is None:
-        return flops, 0
-    by_winograd = suited * winograd.SHARE_OF_PRODUCTS
-    return flops - suited + by_winograd, by_winograd
+def _fewest_pixels() -> int:
+    """By the machine's threads and not this run's, so that it gives the same bits with any number."""
+    return _FEWEST_PIXELS * max(cpu_info().threads, 2)
+
+
+def smallest_winograd_frame(device: Device, dtype: torch.dtype) -> float:
+    """The pixels from which a layer that `suits` takes the Winograd kernel, or infinity."""
+    is_routed = device.torch_device.type == "cpu" and dtype == torch.float32 and winograd.core_for(dtype)
+    return _fewest_pixels() if is_routed else math.inf
 
 
 def kernels_used(model: nn.Module) -> list[str]:

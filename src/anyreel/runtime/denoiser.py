@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdRef
 
 from anyreel.attention import AttentionContext
 from anyreel.errors import UnsupportedError, warn_once
-from anyreel.kernels.pool import Pool
+from anyreel.kernels import pool
 from anyreel.layers import LAST_STEP, UNTOUCHED, Attend, ForwardContext, TokenLayout
 from anyreel.models import model_class
 from anyreel.models.base import Model
@@ -132,7 +132,7 @@ class DenoiserHook(Hook):
 
     def __init__(self) -> None:
         super().__init__()
-        self.context, self.told, self.pool = ForwardContext(), StateManager(BaseState), Pool()
+        self.context, self.told = ForwardContext(), StateManager(BaseState)
 
     @property
     def is_fused(self) -> bool:
@@ -194,11 +194,12 @@ class DenoiserHook(Hook):
         with ExitStack() as stack:
             # Or the blocks would keep the loop's state alive after it has ended.
             stack.callback(vars(self.context).update, memo={}, position=AttentionContext(layers=self.layers))
-            stack.callback(self.pool.clear)
             if self.blocks:
                 call = self._read(module, call)
                 if self.model.split is not None and self.context.tokens is not None:
                     stack.enter_context(split_tokens(module, self.model.split, self.context.tokens.segments))
+            if self.is_fused and not (self.speed.compile or torch.compiler.is_compiling() or is_memory_short()):
+                stack.enter_context(pool.Pool().lending())
             return self._compute(module, *with_arguments(module, args, kwargs, call))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -283,20 +284,15 @@ class _BlockHook(Hook):
         self.forward = model.forwards.get(type(block).__name__) if is_stock else None
 
     def around(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self.forward is not None:
-            run = partial(self.forward, module, self.attend, *args, **kwargs)
-            output = run() if torch.compiler.is_compiling() or is_memory_short() else self._pooled(run)
-            if output is not NotImplemented:
-                return output
+        output = NotImplemented if self.forward is None else self.forward(module, self.attend, *args, **kwargs)
+        # A compiler that read the layer's number would make a graph for each.
+        is_last = not torch.compiler.is_compiling() and self.attend.layer == self.parent.layers - 1
+        if is_last or output is NotImplemented:
+            pool.clear()  # Stock code, such as the model's head, needs the room.
+        if output is not NotImplemented:
+            return output
         with SdpaRedirect(self.attend.context, self.parent.warn, self.attend):
             return self.inner(*args, **kwargs)
-
-    def _pooled(self, run: Callable[[], Any]) -> Any:
-        with self.parent.pool.lending():
-            output = run()
-        if self.attend.layer == self.parent.layers - 1:  # The model's head needs the room.
-            self.parent.pool.clear()
-        return output
 
 
 def _is_stock(part: nn.Module, model: type[Model]) -> bool:

@@ -15,10 +15,9 @@ from anyreel.checkpoints import Component
 from anyreel.errors import SettingsError
 from anyreel.kernels.numerics import without_autocast
 from anyreel.media.store import IN_MEMORY_BYTES
-from anyreel.optimize.convolutions import work_when_routed
 from anyreel.parallel.group import ProcessGroup
 from anyreel.platforms import Device
-from anyreel.vae.probing import probe_vae
+from anyreel.vae.probing import probe_vae, routed_flops
 from anyreel.vae.strips import HALO_ROWS
 
 Size = tuple[int, int, int]  # frames, height and width
@@ -317,7 +316,7 @@ def _stock_cost(
     tensors += video  # It is cast to be encoded, or joined from its decoded parts.
     if method == "decode":
         tensors += PICTURE_COPIES * 3 * size[1] * size[2] * torch.float32.itemsize
-    flops = covered * (rates.products + rates.attention * at_once)
-    work = work_when_routed(flops, covered * rates.products * rates.suited, device, dtype)
-    cost = Cost.on(device, component.parameter_count * dtype.itemsize, tensors, *work, packed=rates.packed)
+    products, by_winograd = routed_flops(rates, at_once, device, dtype)
+    flops = covered * (products + rates.attention * at_once), covered * by_winograd
+    cost = Cost.on(device, component.parameter_count * dtype.itemsize, tensors, *flops, packed=rates.packed)
     return replace(cost, is_rough=rates.is_rough)

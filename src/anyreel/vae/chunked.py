@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_map
 
 from anyreel.checkpoints import Component
 from anyreel.kernels.numerics import widened
-from anyreel.optimize.convolutions import work_when_routed
 from anyreel.parallel.group import ProcessGroup
 from anyreel.platforms import Device
 from anyreel.vae.base import (
@@ -27,7 +26,7 @@ from anyreel.vae.base import (
 )
 from anyreel.vae.carrying import Carry
 from anyreel.vae.passes import SpillFile, in_tiles, tile_starts
-from anyreel.vae.probing import probe_chunks
+from anyreel.vae.probing import probe_chunks, routed_flops
 
 _PIXEL_BYTES = 3 * torch.float32.itemsize
 # Beside its tiles, a chunk is held as rows, as a whole, and as the pictures of the one before.
@@ -60,11 +59,10 @@ class ChunkedDecoder(StreamingDecoder):
         if rates.own_tile and tiles > 1:
             tensors += rates.pictures * (tiles * at_once + _STITCHED_COPIES * math.prod(sides))
         attention = rates.attention + rates.attention_growth * (chunks - 1) / 2
-        pixels = tiles * at_once * chunks
-        flops = pixels * (rates.products + attention * at_once)
-        work = work_when_routed(flops, pixels * rates.products * rates.suited, device, dtype)
+        pixels, (products, by_winograd) = tiles * at_once * chunks, routed_flops(rates, at_once, device, dtype)
+        flops = pixels * (products + attention * at_once), pixels * by_winograd
         scratch = _scratch(size[0], sides, factors[1], how)
-        return Cost.on(device, rates.weights, tensors, *work, scratch=scratch, packed=rates.packed)
+        return Cost.on(device, rates.weights, tensors, *flops, scratch=scratch, packed=rates.packed)
 
     def frames(
         self, z: Tensor, how: DecodePlan, group: ProcessGroup, on_progress: OnProgress, *args: Any, **kwargs: Any

@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,8 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from anyreel.checkpoints import Component
+from anyreel.kernels.winograd import SHARE_OF_PRODUCTS
 from anyreel.optimize import convolutions
 from anyreel.optimize.measure import Measurement, Meter, measure, remembered
+from anyreel.platforms import Device
 from anyreel.vae.strips import FAR, Layer, Span, Strip, TensorFormat, through
 
 logger = logging.getLogger(__name__)
@@ -32,6 +35,10 @@ _WHOLE, _TALL = (-FAR, FAR), (_HEIGHT // 2, FAR)
 _TOP_ROWS, _BOTTOM_ROWS = 24, 8
 _TOP, _BOTTOM = (-FAR, _TOP_ROWS), (_HEIGHT - _BOTTOM_ROWS, FAR)
 
+#: For each size of frame in the layers that the Winograd kernel suits: its pixels for each latent one, and their share
+#: of the VAE's products.
+Suited = tuple[tuple[float, float], ...]
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -42,7 +49,7 @@ class Rates:
     attention: float  # its flops, for each pair of such pixels
     own_tile: int | None = None  # the side of the tiles in which it works unasked
     packed: int = 0  # bytes, whatever the size: see `_packed`
-    suited: float = 0  # the share of the products that is in layers which `convolutions.suits`
+    suited: Suited = ()
     is_rough: bool = False
 
 
@@ -81,7 +88,7 @@ class ChunkRates:
     attention_growth: float
     own_tile: int | None
     packed: int
-    suited: float
+    suited: Suited
 
 
 def probe_chunks(
@@ -112,11 +119,18 @@ def probe_chunks(
             attention_growth=(third.attention - 2 * second.attention + first.attention) / pixels**2,
             own_tile=own_tile,
             packed=_packed(vae.decoder),
-            suited=sum(suited) / (fourth.linear + fourth.convolution),
+            suited=_shares(suited, fourth),
         )
 
     key = "vae chunks", component.class_name, json.dumps(component.config, sort_keys=True), dtype
     return remembered(ChunkRates, key, probe)
+
+
+def routed_flops(rates: Rates | ChunkRates, at_once: int, device: Device, dtype: torch.dtype) -> tuple[float, float]:
+    """The products for each latent pixel, in frames of `at_once` of them: in all, and by the Winograd kernel."""
+    smallest = convolutions.smallest_winograd_frame(device, dtype)
+    routed = rates.products * sum(share for scale, share in rates.suited if scale * at_once >= smallest)
+    return rates.products - routed * (1 - SHARE_OF_PRODUCTS), routed * SHARE_OF_PRODUCTS
 
 
 def takes_clips(vae: Any, time_factor: int) -> bool:
@@ -155,12 +169,20 @@ def _prepare(vae: Any, space: int) -> int | None:
     return own_tile
 
 
-def _count_suited(vae: nn.Module) -> list[int]:
-    """A list that gains the flops of each call of a layer which the Winograd kernel suits."""
-    flops: list[int] = []
+def _count_suited(vae: nn.Module) -> Counter[int]:
+    """Gains the flops of the layers that the Winograd kernel suits as they run, by the pixels of their frames."""
+    flops: Counter[int] = Counter()
+
+    def count(layer: Any, _: object, output: Tensor) -> None:
+        flops[output.shape[-2:].numel()] += 2 * output.numel() * layer.weight[0].numel()
+
     for layer in filter(convolutions.suits, vae.modules()):
-        layer.register_forward_hook(lambda own, _, output: flops.append(2 * output.numel() * own.weight[0].numel()))
+        layer.register_forward_hook(count)
     return flops
+
+
+def _shares(suited: Counter[int], work: Measurement) -> Suited:
+    return tuple((pixels / _SIDE**2, flops / (work.linear + work.convolution)) for pixels, flops in suited.items())
 
 
 def _measured(vae: Any, method: str, frames: int, pictures: int, factors: tuple[int, int], dtype: torch.dtype) -> Rates:
@@ -178,9 +200,8 @@ def _measured(vae: Any, method: str, frames: int, pictures: int, factors: tuple[
     call = getattr(vae, method)
     extra = {name: value for name, value in extra.items() if name in inspect.signature(call).parameters}
     work, pixels = measure(lambda: call(given, **extra)), _SIDE**2
-    products, packed = work.linear + work.convolution, _packed(getattr(vae, f"{method}r", vae))
-    share = sum(suited) / products
-    return Rates(work.peak / pixels, products / pixels, work.attention / pixels**2, own_tile, packed, share)
+    products, packed = (work.linear + work.convolution) / pixels, _packed(getattr(vae, f"{method}r", vae))
+    return Rates(work.peak / pixels, products, work.attention / pixels**2, own_tile, packed, _shares(suited, work))
 
 
 def _packed(model: nn.Module) -> int:
