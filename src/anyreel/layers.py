@@ -285,6 +285,7 @@ def joint_attention(
     held = sum(held_tokens(*segment) for segment in moved.items())
     mask = None if mask is None else mask.roll(sum(moved.values()), -1)
     trained = {name: x.roll(held, 1) if x.shape == q.shape else x for name, x in trained.items()}
+    pool.make_room(q)
     with among_segments(*turned.segments):
         q, k, v = (x.roll(held, 1) for x in (q, k, v))
         return _over_layout(attend, q, k, v, mask, turned.outside_grid, trained).roll(-held, 1)

@@ -10,7 +10,7 @@ from anyreel.engine.memory.footprint import _FOR_POOL
 from anyreel.kernels import pool
 from anyreel.optimize import rows
 from benchmarks import models
-from tests.models.test_blocks import TILE, fresh, run
+from tests.models.test_blocks import SPARSE, TILE, fresh, run
 from tests.small_families import FAMILIES
 from tests.vae.test_costs import Tracker
 
@@ -66,11 +66,19 @@ def blocks(name, count, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"), [("wan", {}), ("wan", {"attention_kernel": "sdpa"}), ("flux-single", {"attention": "vsa"})]
+    ("name", "settings"),
+    [
+        ("wan", {}),
+        ("wan", {"attention_kernel": "sdpa"}),
+        ("wan", {"attention": "svg2", "attention_options": SPARSE["svg2"] | {"dense_steps": 0}}),
+        ("flux-single", {"attention": "vsa"}),
+    ],
 )
 @torch.no_grad()
 def test_the_peak_rises_by_no_more_than_the_plan_allows_and_nothing_stays(name, settings, lent, monkeypatch):
-    monkeypatch.setattr("anyreel.attention.blocks._CPU_ELEMENTS", 1 << 15)  # Slices shrink with the model, like chunks.
+    # The text and a method's slices shrink with the video, as chunks do.
+    monkeypatch.setattr(models, "_TEXT", 16)
+    monkeypatch.setattr("anyreel.attention.blocks._CPU_ELEMENTS", 1 << 15)
     work, peaks, left = blocks(name, 3, **settings), [], []
     work()
     for smallest in (NEVER, QUERY_BYTES // 2):
@@ -79,8 +87,7 @@ def test_the_peak_rises_by_no_more_than_the_plan_allows_and_nothing_stays(name, 
             work()
         peaks.append(tracker.peak)
         left.append(sum(tracker.live.values()))
-    queries = QUERY_BYTES * (1.25 if name == "flux-single" else 1)  # with its text
-    assert peaks[0] <= peaks[1] <= peaks[0] + _FOR_POOL * queries
+    assert peaks[0] <= peaks[1] <= peaks[0] + _FOR_POOL * QUERY_BYTES
     assert left[0] == left[1]
 
 

@@ -14,6 +14,7 @@ from anyreel.attention.blocks import Blocks, nucleus, product_dtype, slices
 from anyreel.attention.call import AttentionCall
 from anyreel.attention.context import AttentionContext
 from anyreel.attention.method import DenseLayers, DenseSteps, Method, Share
+from anyreel.kernels import pool
 from anyreel.kernels.protocol import AttentionOutput
 
 _SETTLED = 1e-4  # k-means stops once no centroid moves this far
@@ -35,6 +36,7 @@ class SVG2(Method):
     dense_layers: DenseLayers = 0.03
 
     def sparse(self, call: AttentionCall) -> AttentionOutput:
+        pool.make_room(call.q)
         queries, query_centroids = self._cluster(call, "query_centroids", call.q, self.query_clusters, None)
         keys, key_centroids = self._cluster(call, "key_centroids", call.k, self.key_clusters, call.visible)
         sizes = keys.spans[:, :, None, : keys.video, 1]

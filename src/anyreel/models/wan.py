@@ -130,7 +130,8 @@ def _cross_attention(attend: Attend, q: Tensor, context: Tensor) -> Tensor:
         return attended
     # Keeping the picture's keys and values would cost the 14B 420 MB, and save under 0.1% of its work at 832×480×81.
     k, v = project(image, attn.add_k_proj, attn.add_v_proj)
-    return attended + cross_attention(attend, q, heads(k, attn.heads, attn.norm_added_k), heads(v, attn.heads))
+    seen = cross_attention(attend, q, heads(k, attn.heads, attn.norm_added_k), heads(v, attn.heads))
+    return attended + seen if torch.is_grad_enabled() else attended.add_(seen)
 
 
 class DistinctTimesteps(Hook):

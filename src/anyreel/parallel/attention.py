@@ -13,6 +13,7 @@ from anyreel.attention import api
 from anyreel.attention.context import CAPTURE, AttentionContext
 from anyreel.attention.method import Method
 from anyreel.errors import UnsupportedError
+from anyreel.kernels import pool
 from anyreel.kernels.dispatch import check_inputs
 from anyreel.parallel.group import Message, Transfer
 from anyreel.parallel.planning import WAVES, share_of
@@ -94,6 +95,7 @@ def _split_attention(
     split = current.split
     assert split is not None
     _check(split, q, k, v, method)
+    pool.make_room(q)
     batch, _, heads, _ = q.shape
     mask, bias = options.pop("key_mask", None), options.pop("key_bias", None)
     bias = api.merge_bias(mask, bias, (batch, split.tokens, heads), q.device)

@@ -35,7 +35,8 @@ _CACHED_RESULTS = 32
 _SAMPLER_LATENTS, _STEP_CACHE_LATENTS = 14, 22
 # What attention holds besides its result, in tensors the size of the queries.
 _FOR_ULYSSES, _FOR_RING = 5, 9
-_FOR_POOL = 1  # Likewise, what a CPU's idle buffers add to a block's peak.
+# Likewise, what a CPU's idle buffers add to the peak: a chunk's temporaries, or one tensor between VACE's blocks.
+_FOR_POOL = 0.5
 # Tensors of [tokens, width] that are alive at once in a typical block, for a model that cannot be measured.
 _ROUGHLY_IN_BLOCK = 18
 # glibc keeps freed blocks of under 32 MB in its heap, where they add a share to the working memory, up to a limit.
