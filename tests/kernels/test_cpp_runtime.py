@@ -73,15 +73,16 @@ def run(case):
     return run_kernel(case.q, case.k, case.v, kernel="cpp")[0]
 
 
-def test_auto_takes_large_problems():
-    choice = select_kernel(WAN)
+@pytest.mark.parametrize("change", [{}, {"keys": 8}], ids=["itself", "a short prompt"])
+def test_auto_takes_large_problems(change):
+    choice = select_kernel(WAN._replace(**change))
     assert choice.name == "cpp"
     assert choice.variant in load_library().supported
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
-    [({"queries": 8}, "queries"), ({"keys": 8}, "keys"), ({"queries": 77, "keys": 77}, "products")],
+    [({"queries": 8}, "queries"), ({"queries": 77, "keys": 77}, "products")],
 )
 def test_auto_leaves_thin_problems_to_sdpa_unless_they_are_sparse(change, reason):
     choice = select_kernel(WAN._replace(**change))

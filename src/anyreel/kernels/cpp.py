@@ -24,8 +24,8 @@ AMX = "amx"
 INSTRUCTION_SETS = (AMX, "avx512_bf16", "avx512", "avx2", "neon")
 _VARIABLE = "ANYREEL_CPU_ISA"
 
-# The queries and keys from which this kernel beats SDPA, measured on AVX2. In bfloat16 SDPA has to convert too.
-_CROSSOVER = {"float32": (64, 32), "bfloat16": (16, 1)}
+# The queries from which this kernel beats SDPA, measured on AVX2. In bfloat16 SDPA has to convert too.
+_FEWEST_QUERIES = {"float32": 64, "bfloat16": 16}
 # Below this, about half a millisecond of work, the fixed cost of a call outweighs the gain in float32.
 _LEAST_FLOPS = 50_000_000
 # The largest error in any element of the self-check's output: a few times what rounding gives.
@@ -345,11 +345,8 @@ class CppKernel(Kernel):
     def slower_than_sdpa(self, problem: AttentionProblem) -> str | None:
         if problem.dtype == "bfloat16" and load_library().cpu_has_amx and self.isa() != AMX:
             return "SDPA uses this CPU's AMX units for bfloat16"
-        min_queries, min_keys = _CROSSOVER[problem.dtype]
-        if problem.queries < min_queries:
-            return f"fewer than {min_queries} queries do not repay packing the keys"
-        if problem.keys < min_keys:
-            return f"fewer than {min_keys} keys do not repay packing the queries"
+        if problem.queries < (fewest := _FEWEST_QUERIES[problem.dtype]):
+            return f"fewer than {fewest} queries do not repay packing the keys"
         flops = 4 * problem.batch * problem.heads * problem.queries * problem.keys * problem.head_dim
         if problem.dtype == "float32" and flops < _LEAST_FLOPS:
             return "so few products do not repay setting up the call"
