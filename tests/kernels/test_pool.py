@@ -29,7 +29,7 @@ def lent(monkeypatch):
         return loan
 
     monkeypatch.setattr(pool.Pool, "lend", spoiled)
-    monkeypatch.setattr(pool, "_SMALLEST_BYTES", 1)
+    monkeypatch.setattr(pool, "SMALLEST_BYTES", 1)
     monkeypatch.setattr(rows, "row_limit", lambda **_: 20)
     return addresses
 
@@ -53,7 +53,7 @@ def test_every_model_gives_the_same_bits(name, lent, monkeypatch):
     anyreel.accelerate(pipeline, attention="vsa", attention_options=TILE, attention_kernel="cpp")
     pooled = run(pipeline, name)
     assert lent
-    monkeypatch.setattr(pool, "_SMALLEST_BYTES", NEVER)
+    monkeypatch.setattr(pool, "SMALLEST_BYTES", NEVER)
     assert torch.equal(pooled, run(pipeline, name))
 
 
@@ -82,7 +82,7 @@ def test_the_peak_rises_by_no_more_than_the_plan_allows_and_nothing_stays(name, 
     work, peaks, left = blocks(name, 3, **settings), [], []
     work()
     for smallest in (NEVER, QUERY_BYTES // 2):
-        monkeypatch.setattr(pool, "_SMALLEST_BYTES", smallest)
+        monkeypatch.setattr(pool, "SMALLEST_BYTES", smallest)
         with Tracker() as tracker:
             work()
         peaks.append(tracker.peak)
@@ -93,7 +93,7 @@ def test_the_peak_rises_by_no_more_than_the_plan_allows_and_nothing_stays(name, 
 
 @torch.no_grad()
 def test_later_blocks_take_no_fresh_memory(lent, monkeypatch):
-    monkeypatch.setattr(pool, "_SMALLEST_BYTES", QUERY_BYTES)
+    monkeypatch.setattr(pool, "SMALLEST_BYTES", QUERY_BYTES)
     monkeypatch.setattr(pool.Pool, "free_idle", lambda _: misses.append(len(lent)))
     misses = []
     blocks("wan", 4, attention="vsa")()

@@ -18,7 +18,7 @@ from anyreel.cli import main
 from anyreel.cli.plan import render
 from anyreel.engine.film import read_film
 from anyreel.engine.hardware import Hardware, RankHardware
-from anyreel.engine.memory import probing, slowdowns, speed
+from anyreel.engine.memory import footprint, probing, slowdowns, speed
 from anyreel.kernels.dispatch import forget_choices
 from anyreel.optimize import rows
 from anyreel.optimize.measure import measure
@@ -33,6 +33,7 @@ from tests.memory.hollow import GB, build_hollow, machine
 from tests.slow import slow_but
 from tests.vae.tiny_decoders import Reference
 
+FOR_POOL = footprint._FOR_POOL
 SMALL = {"width": 96, "height": 64, "num_frames": 9}
 
 
@@ -56,6 +57,7 @@ def generator_on(folders, monkeypatch):
     def generator_on(model, hardware, **settings):
         monkeypatch.setattr("anyreel.engine.plan.find_speed", lambda *_: None)
         monkeypatch.setattr(RankHardware, "of", lambda *_: hardware.ranks[0])
+        monkeypatch.setattr(footprint, "_FOR_POOL", FOR_POOL if hardware.unified_memory else 0)  # A card has no pool.
         usual = {"device": "cpu", "dtype": "bfloat16", "vae_dtype": "bfloat16", "prompt": "a fox"}
         return anyreel.Generator(folders[model], **usual | settings)
 
@@ -156,6 +158,19 @@ def test_14b_on_a_24_gb_card_with_26_gb_of_host_memory_leaves_nothing_on_disk(pl
     )
     # Within the margins, one more block would not fit.
     assert 0 <= (24 * GB - 0.7 * GB) / 1.1 - made["memory"]["peak"]["device_bytes"] < 703e6
+
+
+@pytest.mark.parametrize(("frames", "is_pooled"), [(81, True), (5, False)])
+def test_a_cpus_plan_has_room_for_idle_buffers_where_activations_are_large(
+    generator_on, monkeypatch, frames, is_pooled
+):
+    def working():
+        return next(stage.each.peak for stage, _ in whole_plan(generator).memory.work if stage.name == "denoise")
+
+    generator = generator_on("1.3B", machine(64), num_frames=frames)
+    planned = working()
+    monkeypatch.setattr(footprint, "_FOR_POOL", 0)
+    assert planned - working() == pytest.approx(is_pooled * FOR_POOL * 32_760 * 1536 * 2, rel=0.05)
 
 
 def test_with_less_memory_no_block_moves_to_a_faster_place(plan):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from anyreel.kernels.meta import is_traced
 
-_SMALLEST_BYTES = 32 << 20  # Below this, glibc reuses memory itself.
+SMALLEST_BYTES = 32 << 20  # Below this, glibc reuses memory itself.
 _MOST_WASTE = 1.25  # One buffer serves a picture's tokens, with or without the text's.
 
 
@@ -59,7 +59,7 @@ _current = _Current()
 def _pool_for(like: Tensor, shape: Sequence[int]) -> Pool | None:
     if is_traced() or _current.pool is None or torch.is_grad_enabled():
         return None
-    is_large = math.prod(shape) * like.element_size() >= _SMALLEST_BYTES
+    is_large = math.prod(shape) * like.element_size() >= SMALLEST_BYTES
     return _current.pool if like.is_cpu and type(like) is Tensor and is_large else None
 
 

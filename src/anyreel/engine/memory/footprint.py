@@ -13,7 +13,7 @@ from anyreel.checkpoints import Component
 from anyreel.engine.memory.budget import Peak
 from anyreel.engine.memory.probing import Prober
 from anyreel.engine.memory.sizes import ModelSize, PlacedModel, count_weights, size_of, width_of
-from anyreel.kernels import kernel_workspace
+from anyreel.kernels import kernel_workspace, pool
 from anyreel.media.store import IN_MEMORY_BYTES
 from anyreel.models.base import Model
 from anyreel.optimize.measure import Measurement
@@ -228,7 +228,7 @@ class Footprint:
 
     def _denoise(self, component: Component, chunked: bool) -> Stage:
         request, layout = self._request, self.spec.layout
-        temporaries = self._for_attention + (_FOR_POOL if self._on_cpu and self.chunks and not chunked else 0)
+        temporaries = self._for_attention + (_FOR_POOL if self._is_pooled and not chunked else 0)
         measured = self._prober.denoiser(
             component, request, chunked=chunked, ranks=layout.sequence, attention_temporaries=temporaries
         )
@@ -258,6 +258,14 @@ class Footprint:
     @property
     def _on_cpu(self) -> bool:
         return self.device.torch_device.type == "cpu"
+
+    @property
+    def _is_pooled(self) -> bool:
+        tokens = self.model.planned_tokens(self._request) if self._on_cpu and self.chunks else None
+        if tokens is None:
+            return False
+        queries = tokens.total // self.spec.layout.sequence * math.prod(self.model.attention_heads())
+        return queries * self._itemsize >= pool.SMALLEST_BYTES
 
     @property
     def _for_attention(self) -> float:
